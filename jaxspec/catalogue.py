@@ -1,0 +1,64 @@
+"""Every operation at a realistic size, in the variants that between them use every kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxspec.coin_verification import verify_probs
+from jaxspec.pallas.lowering import Program, programs_in
+from jaxspec.rules.distribution import Sampling
+from jaxspec.sampling import sample
+from jaxspec.verification import verify
+
+_VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 8
+
+# Each takes `implementation=`. They are only ever traced, so their arrays are never made.
+Example = Callable[..., Any]
+
+
+def _sample(**options: Any) -> Any:
+    logits = jnp.zeros(_VOCAB, jnp.float16)
+    return sample(jax.random.key(0), logits, Sampling(top_p=0.9), **options)
+
+
+def _verify(draft_size: int | None, **options: Any) -> Any:
+    target = jnp.zeros((_DRAFTS + 1, _VOCAB), jnp.bfloat16)
+    draft = jnp.zeros((_DRAFTS, draft_size), jnp.bfloat16) if draft_size else None
+    if draft_size == _DRAFT_VOCAB:
+        options |= {"draft_vocab": jnp.arange(_DRAFT_VOCAB), "sampling": Sampling(top_k=50)}
+    return verify(jax.random.key(0), jnp.arange(_DRAFTS), target, draft, **options)
+
+
+def _verify_probs(**options: Any) -> Any:
+    probs, coins = jnp.zeros((_DRAFTS + 1, _VOCAB), jnp.float32), jnp.zeros(_DRAFTS + 1)
+    return verify_probs(jnp.arange(_DRAFTS), probs, probs[1:], coins=coins, final_coin=0, **options)
+
+
+OPERATIONS: dict[str, dict[str, Example]] = {
+    "sample": {"filtered": _sample},
+    "verify": {
+        "target_only": functools.partial(_verify, None),
+        "token": functools.partial(_verify, _VOCAB),
+        "token, filtered, reduced vocabulary": functools.partial(_verify, _DRAFT_VOCAB),
+    },
+    "verify_probs": {
+        "target_only": functools.partial(_verify_probs, method="target_only"),
+        "token": _verify_probs,
+    },
+}
+
+
+@functools.cache
+def programs() -> list[tuple[str, Program]]:
+    """The Triton program of each launch that the examples make, with the example's name."""
+    return [
+        (f"{operation} ({variant})", program)
+        for operation, examples in OPERATIONS.items()
+        for variant, example in examples.items()
+        for program in programs_in(
+            jax.make_jaxpr(functools.partial(example, implementation="interpret"))().jaxpr, _BATCH
+        )
+    ]

@@ -1,0 +1,69 @@
+"""Show the device and what runs on it, or compile every kernel for other GPUs."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import re
+import warnings
+
+import jax
+
+from jaxspec.catalogue import OPERATIONS, programs
+from jaxspec.implementation import default_implementation, triton_problem
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compile",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=_architecture,
+        metavar="ARCH",
+        help="build every kernel for these, such as sm_90 sm_100 gfx942 gfx950; needs no GPU",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = jax.devices()[0]
+    capability = getattr(device, "compute_capability", None)
+    _show("device", device.device_kind + (f" ({capability})" if capability else ""))
+    for package in ("jaxspec-llm", "jax", "triton", "jax-triton"):
+        _show(package, _version(package))
+    _show("Triton launch", f"no: {problem}" if (problem := triton_problem()) else "works")
+    with warnings.catch_warnings(action="ignore"):  # the line above has said it
+        for operation in OPERATIONS:
+            _show(operation, default_implementation())
+    if arguments.compile and importlib.util.find_spec("triton") is None:
+        raise ValueError("--compile needs Triton: pip install triton")
+    return int(sum(map(_count_failures, arguments.compile)) > 0)
+
+
+def _count_failures(architecture: str) -> int:
+    failures = 0
+    for label, program in programs():
+        try:
+            program.compile(architecture)
+        except Exception as error:  # Triton's stages share no error type
+            failures += 1
+            reason = str(error).strip().rpartition("\n")[2]
+            _show(architecture, f"FAILED {program.name} of {label}: {reason}")
+    _show(architecture, f"{len(programs()) - failures} of {len(programs())} kernels compiled")
+    return failures
+
+
+def _architecture(name: str) -> str:
+    if not re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}", name):
+        raise argparse.ArgumentTypeError(f"expected a name like sm_90 or gfx942; got {name!r}")
+    return name
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _show(label: str, value: str) -> None:
+    print(f"{label:<18}{value}", flush=True)

@@ -1,0 +1,109 @@
+"""Generate text with a target model and a drafter."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from typing import get_args
+
+import jax
+
+from jaxspec import checks
+from jaxspec.decoding import Finish, check_prompt
+from jaxspec.drafters import ModelDrafter, NGramDrafter
+from jaxspec.generation import Generation, generate
+from jaxspec.protocols import Drafter
+from jaxspec.rules.distribution import Sampling
+from jaxspec.verification import Method
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", help="a user's message, or plain text if the model has no chat template")
+    add("--target", default=DEFAULT_TARGET, metavar="ID", help="hub id or folder (%(default)s)")
+    add(
+        "--draft",
+        metavar="ID|ngram|none",
+        help=f"the drafter ({DEFAULT_DRAFT} for the default target, otherwise ngram)",
+    )
+    add("--num-drafts", type=int, default=4, metavar="K", help="drafts a step (%(default)s)")
+    add("--max-new-tokens", type=int, default=128, metavar="N", help="the budget (%(default)s)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
+    add("--top-k", type=int, default=0, metavar="K", help="0, the default, keeps all")
+    add("--top-p", type=float, default=1.0, metavar="P", help="1, the default, keeps all")
+    add("--min-p", type=float, default=0.0, metavar="P", help="0, the default, keeps all")
+    add("--seed", type=int, default=0, metavar="S", help="(%(default)s)")
+    add("--method", choices=get_args(Method), default="auto", help="the verifier (%(default)s)")
+    add("--dtype", choices=checks.FLOAT_NAMES, help="(float32 on a CPU, else the checkpoint's)")
+    add("--raw", action="store_true", help="continue the prompt without the chat template")
+    add("--json", action="store_true", help="print one JSON object instead of streaming")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from jaxspec import models  # `doctor` must work where Flax does not import
+
+    # Whatever can be checked is checked before any weights are downloaded.
+    sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p)
+    checks.count("--max-new-tokens", arguments.max_new_tokens, 0)
+    checks.count("--num-drafts", arguments.num_drafts, 1)
+    if not 0 <= arguments.seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to 2**32 - 1; got {arguments.seed}")
+    config = models.load_config(arguments.target)
+    tokenizer = models.load_tokenizer(arguments.target)
+    plain = arguments.raw or tokenizer.chat_template is None
+    prompt = (tokenizer.encode if plain else tokenizer.chat)(arguments.prompt)
+    check_prompt("the prompt", prompt, config.vocab_size, config.max_length)
+
+    draft = arguments.draft or (DEFAULT_DRAFT if arguments.target == DEFAULT_TARGET else "ngram")
+    drafter: Drafter | None = None
+    if draft == "ngram":
+        drafter = NGramDrafter(arguments.num_drafts)
+    elif draft != "none":
+        tokenizer.check_shares_ids(models.load_tokenizer(draft))
+        drafter = ModelDrafter(models.load(draft, dtype=arguments.dtype), arguments.num_drafts)
+
+    result = generate(
+        jax.random.key(arguments.seed),
+        models.load(arguments.target, dtype=arguments.dtype),
+        drafter,
+        prompt,
+        max_new_tokens=arguments.max_new_tokens,
+        sampling=sampling,
+        method=arguments.method,
+        stream=None if arguments.json else _printer(tokenizer.decoder()),
+    )
+    if arguments.json:
+        print(json.dumps(_report(tokenizer.decode(result.tokens), result)))
+    else:
+        print(flush=True)
+        print(_summary(result), file=sys.stderr)
+    return int(result.finish == Finish.BAD_TARGET_ROW)
+
+
+def _printer(decode: Callable[[list[int]], str]) -> Callable[[int, list[int]], None]:
+    return lambda _, tokens: print(decode(tokens), end="", flush=True)
+
+
+def _report(text: str, result: Generation) -> dict[str, object]:
+    return {
+        "text": text,
+        "tokens": result.tokens,
+        "mean_accepted_length": result.mean_accepted_length,
+        "tokens_per_second": result.tokens_per_second,
+        "finish": result.finish.name.lower(),
+        "status": int(result.status),
+        "num_steps": result.num_steps,
+        "num_drafted": result.num_drafted,
+        "num_accepted": result.num_accepted,
+    }
+
+
+def _summary(result: Generation) -> str:
+    return (
+        f"[{len(result.tokens)} tokens, accepted length {result.mean_accepted_length:.2f} per "
+        f"target call, {result.tokens_per_second:.1f} tokens/s, "
+        f"finish: {result.finish.name.lower()}]"
+    )

@@ -1,0 +1,288 @@
+"""Speculative decoding of one sequence: a state, and a pure step that advances it."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Int, PRNGKeyArray
+
+from jaxspec import checks
+from jaxspec.drafters import NoDrafter
+from jaxspec.implementation import Implementation
+from jaxspec.prefill import check_rollback, prefill
+from jaxspec.protocols import Drafter, Model
+from jaxspec.rules.chain import PADDING, Status, Verdict
+from jaxspec.rules.distribution import Sampling
+from jaxspec.sampling import scalar_sampling
+from jaxspec.verification import Method, choose_method, verify
+
+
+class Finish(enum.IntEnum):
+    """Why a sequence has ended. Where several reasons meet at one token, the first holds."""
+
+    RUNNING = 0
+    STOP_TOKEN = 1
+    LENGTH = 2
+    CACHE_FULL = 3
+    BAD_TARGET_ROW = 4
+    BAD_PROMPT = 5
+
+
+class State(NamedTuple):
+    """All that the next step needs. The target has yet to read the last token.
+
+    Attributes:
+        key: The sequence's key; steps derive theirs from it and the length.
+        tokens: The prompt, the output so far, then -1.
+        length: How many of `tokens` are real.
+        budget: How many more tokens may be emitted.
+        stop_tokens: Tokens that end the sequence, padded with -1.
+        sampling: The target's temperature and filters.
+        finish: A `Finish` value.
+        cache: The target's cache.
+        drafter: The drafter's state.
+    """
+
+    key: PRNGKeyArray
+    tokens: Int[Array, "*batch capacity"]
+    length: Int[Array, "*batch"]
+    budget: Int[Array, "*batch"]
+    stop_tokens: Int[Array, "*batch stops"]
+    sampling: Sampling
+    finish: Int[Array, "*batch"]
+    cache: Any
+    drafter: Any
+
+
+class Info(NamedTuple):
+    """What one step did. A step on a finished sequence reports zeros and padding.
+
+    Attributes:
+        tokens: The emitted tokens, then -1.
+        num_emitted: How many there are.
+        num_drafted: How many drafts were proposed.
+        num_accepted: How many of the emitted tokens were drafts.
+        status: The `Status` bits of the emitted tokens' verification.
+    """
+
+    tokens: Int[Array, "*batch K+1"]
+    num_emitted: Int[Array, "*batch"]
+    num_drafted: Int[Array, "*batch"]
+    num_accepted: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
+
+
+def init(
+    key: PRNGKeyArray,
+    target: Model,
+    drafter: Drafter | None,
+    prompt: Int[ArrayLike, " P"] | Sequence[int],
+    *,
+    max_new_tokens: Int[ArrayLike, ""],
+    sampling: Sampling = Sampling(),
+    stop_tokens: Int[ArrayLike, " stops"] | Sequence[int] | None = None,
+    prompt_length: Int[ArrayLike, ""] | None = None,
+    capacity: int | None = None,
+) -> State:
+    """Reads a prompt and returns the state for `decode_step`.
+
+    Args:
+        key: A JAX random key for the whole sequence.
+        target: The model whose distribution the output has.
+        drafter: Proposes tokens; None is plain decoding.
+        prompt: Token ids, at least one.
+        max_new_tokens: The length budget.
+        sampling: Temperature and filters.
+        stop_tokens: Tokens that end the sequence; the target's own by default.
+        prompt_length: How many of `prompt` are real, if it is padded. Clamped to its size.
+        capacity: Room for prompt and output; by default just enough, or all that the target
+            has. Needed if `max_new_tokens` is traced.
+
+    Raises:
+        ValueError: If the prompt is empty, too long, or holds an id that the target lacks.
+            Where only run time can tell, the sequence finishes with `Finish.BAD_PROMPT`.
+    """
+    _check_concrete_prompt(prompt, prompt_length, target)
+    prompt = checks.integers("prompt", prompt, ("P",))
+    if not isinstance(max_new_tokens, jax.core.Tracer):
+        max_new_tokens = checks.count("max_new_tokens", np.asarray(max_new_tokens)[()], 0)
+        if capacity is None:
+            capacity = fitting_capacity(target, len(prompt) + max_new_tokens)
+    capacity = check_capacity(target, capacity, len(prompt))
+
+    length = len(prompt) if prompt_length is None else prompt_length
+    length = jnp.clip(checks.integers("prompt_length", length, ()), 0, len(prompt))
+    real = jnp.arange(len(prompt)) < length
+    known = (prompt >= 0) & (prompt < target.vocab_size)
+    bad_prompt = (length == 0) | jnp.any(real & ~known)
+    budget = checks.integers("max_new_tokens", max_new_tokens, ())
+    stop_tokens = target.stop_tokens if stop_tokens is None else stop_tokens
+    readable = jnp.where(real & known, prompt, 0), jnp.maximum(length, 1), capacity
+    return State(
+        key=checks.key(key),
+        tokens=jnp.pad(
+            jnp.where(real, prompt, PADDING), (0, capacity - len(prompt)), constant_values=PADDING
+        ),
+        length=length,
+        budget=budget,
+        stop_tokens=checks.integers("stop_tokens", stop_tokens, ("stops",)),
+        sampling=scalar_sampling("sampling", sampling),
+        finish=_first_reason(
+            {
+                Finish.BAD_PROMPT: bad_prompt,
+                Finish.LENGTH: budget <= 0,
+                Finish.CACHE_FULL: length == capacity,
+            }
+        ),
+        cache=prefill(target, *readable),
+        drafter=_or_none(drafter).init(*readable),
+    )
+
+
+def decode_step(
+    target: Model,
+    drafter: Drafter | None,
+    state: State,
+    *,
+    method: Method = "auto",
+    implementation: Implementation | None = None,
+) -> tuple[State, Info]:
+    """Drafts, calls the target once, verifies, and commits from one to K + 1 tokens.
+
+    The step is pure, and leaves a finished sequence as it is. For a batch, loop over
+    `vmap(decode_step)`: `vmap` of a `while_loop` would copy the caches at every step.
+
+    Args:
+        target: The model given to `init`.
+        drafter: The drafter given to `init`.
+        state: From `init` or an earlier step.
+        method: As in `verify`. "target_only" gives the text that plain decoding would.
+        implementation: As in `verify`.
+    """
+    running = state.finish == Finish.RUNNING.value
+    length = jnp.clip(state.length, 1, len(state.tokens))
+    draft_key, verify_key = jax.random.split(jax.random.fold_in(state.key, length))
+    # A drafter that samples with the target's own noise matches it more often.
+    draft_key = state.key if method == "target_only" else draft_key
+    draft, drafter_state = _or_none(drafter).propose(
+        draft_key, state.drafter, state.tokens, length, state.sampling
+    )
+    drafts = checks.integers("the drafter's tokens", draft.tokens, ("K",))
+    check_rollback("target", target, len(drafts))
+    method = choose_method(method, "a sampled draft", draft.sampling is not None)
+
+    nodes = jnp.concatenate([state.tokens[length - 1][None], drafts])
+    logits, cache = target.extend(
+        state.cache,
+        jnp.clip(nodes, 0, target.vocab_size - 1),
+        length - 1,
+        num_valid=jnp.where(running, len(nodes), 0),
+    )
+    verdict = verify(
+        state.key if method == "target_only" else verify_key,
+        drafts,
+        logits,
+        draft.logits,
+        sampling=state.sampling,
+        draft_sampling=draft.sampling,
+        draft_vocab=draft.vocab,
+        position=length,
+        method=method,
+        implementation=implementation,
+    )
+    return _commit(state._replace(cache=cache, drafter=drafter_state), drafts, verdict)
+
+
+def fitting_capacity(target: Model, wanted: int) -> int:
+    return wanted if target.max_length is None else min(wanted, target.max_length)
+
+
+def check_capacity(target: Model, capacity: int | None, prompt_size: int) -> int:
+    capacity = checks.count("capacity", capacity, 1)
+    if capacity != fitting_capacity(target, capacity):
+        raise ValueError(
+            f"capacity must be at most the target's {target.max_length}; got {capacity}"
+        )
+    if not 0 < prompt_size <= capacity:
+        raise ValueError(f"prompt must have from 1 to {capacity} tokens; got {prompt_size}")
+    return capacity
+
+
+def check_prompt(
+    name: str, prompt: ArrayLike | Sequence[int], vocab_size: int, max_length: int | None
+) -> np.ndarray:
+    ids = checks.token_ids(name, prompt, vocab_size)
+    if max_length is not None and len(ids) >= max_length:
+        raise ValueError(
+            f"{name} is too long: it has {len(ids)} tokens, and the target holds "
+            f"{max_length}, output included"
+        )
+    return ids
+
+
+def _check_concrete_prompt(prompt: Any, length: Any, target: Model) -> None:
+    if not any(isinstance(value, jax.core.Tracer) for value in (prompt, length)):
+        real = prompt if length is None else prompt[: max(int(length), 0)]
+        check_prompt("prompt", real, target.vocab_size, target.max_length)
+
+
+def _or_none(drafter: Drafter | None) -> Drafter:
+    if drafter is not None and not hasattr(drafter, "propose"):
+        raise TypeError(
+            f"drafter must have `init` and `propose`; got {type(drafter).__name__}. "
+            "Wrap a model in jaxspec.ModelDrafter."
+        )
+    return NoDrafter() if drafter is None else drafter
+
+
+def _commit(state: State, drafts: Int[Array, " K"], verdict: Verdict) -> tuple[State, Info]:
+    """Appends the verified tokens up to the first stop token, the budget or the capacity."""
+    running = state.finish == Finish.RUNNING.value
+    capacity = len(state.tokens)
+    steps = jnp.arange(len(verdict.tokens), dtype=jnp.int32)
+    stops = jnp.any(verdict.tokens[:, None] == state.stop_tokens, axis=1)
+    emits = (
+        running
+        & (verdict.tokens != PADDING)
+        & (jnp.cumsum(stops) == stops)
+        & (steps < state.budget)
+        & (state.length + steps < capacity)
+    )
+    count = jnp.sum(emits, dtype=jnp.int32)
+    length, budget = state.length + count, state.budget - count
+    finish = _first_reason(
+        {
+            Finish.STOP_TOKEN: jnp.any(stops & emits),
+            Finish.LENGTH: budget <= 0,
+            Finish.CACHE_FULL: length >= capacity,
+            Finish.BAD_TARGET_ROW: verdict.status == Status.BAD_TARGET_ROW.value,
+        }
+    )
+    # A fault in a row beyond the sequence's end is no fault of the sequence.
+    reached = running & ((count > verdict.num_accepted) | (finish == Finish.BAD_TARGET_ROW.value))
+    info = Info(
+        tokens=jnp.where(emits, verdict.tokens, PADDING),
+        num_emitted=count,
+        num_drafted=jnp.sum(running & (jnp.cumsum(drafts == PADDING) == 0), dtype=jnp.int32),
+        num_accepted=jnp.minimum(verdict.num_accepted, count),
+        status=jnp.where(reached, verdict.status, 0),
+    )
+    places = jnp.where(emits, state.length + steps, capacity)
+    return state._replace(
+        tokens=state.tokens.at[places].set(verdict.tokens, mode="drop"),
+        length=length,
+        budget=budget,
+        finish=jnp.where(running, finish, state.finish),
+    ), info
+
+
+def _first_reason(reasons: dict[Finish, Array]) -> Int[Array, ""]:
+    finish = jnp.int32(Finish.RUNNING.value)
+    for reason, holds in reversed(reasons.items()):
+        finish = jnp.where(holds, reason.value, finish)
+    return finish

@@ -1,0 +1,78 @@
+"""The files of a checkpoint in transformers' layout, in a folder or on the Hugging Face Hub."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import safetensors
+from huggingface_hub import errors
+from tqdm.auto import tqdm
+
+Source = str | os.PathLike[str]
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged, or of a kind that is not supported."""
+
+
+class _SlowDownloadBar(tqdm):
+    """Stays hidden while files come from the cache."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2, "leave": False, "disable": None})
+
+
+def fetch(source: Source, *patterns: str) -> Path:
+    """The checkpoint's folder. For a hub id, the files that match are downloaded into it."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                str(source), allow_patterns=list(patterns), tqdm_class=_SlowDownloadBar
+            )
+        )
+    except (errors.HFValidationError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"'{source}' is neither a folder nor a model that the Hugging Face Hub gives: {reason}"
+        ) from error
+
+
+def require(path: Path) -> Path:
+    if not path.is_file():
+        raise CheckpointError(f"{path.parent} has no {path.name}")
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file reads as empty."""
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+
+
+def open_tensors(source: Source) -> dict[str, Callable[[], np.ndarray]]:
+    """A function to read each tensor, from a single file or from shards."""
+    whole, index = "model.safetensors", "model.safetensors.index.json"
+    folder, shards = fetch(source, whole, index), [whole]
+    if not (folder / whole).is_file() and (places := read_json(folder / index).get("weight_map")):
+        shards = sorted(set(places.values()))
+        folder = fetch(source, *shards)
+    tensors: dict[str, Callable[[], np.ndarray]] = {}
+    for path in [require(folder / shard) for shard in shards]:
+        try:
+            file = safetensors.safe_open(path, framework="numpy")
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
+        for name in file.offset_keys():
+            if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "BF16", "F16"):
+                raise CheckpointError(f"tensor {name} has the unsupported type {dtype}")
+            tensors[name] = functools.partial(file.get_tensor, name)
+    return tensors

@@ -1,0 +1,1 @@
+"""Pallas kernels, each written for one sequence, and their launch sizes."""

@@ -1,0 +1,18 @@
+"""Runs a Pallas kernel as Triton or in the Pallas interpreter. Knows no particular kernel."""
+
+from jaxspec.pallas.lowering.intrinsics import Ref, iota, load, store
+from jaxspec.pallas.lowering.launcher import Backend, launch
+from jaxspec.pallas.lowering.program import Program, programs_in
+from jaxspec.pallas.lowering.syntax import LoweringError
+
+__all__ = [
+    "Backend",
+    "LoweringError",
+    "Program",
+    "Ref",
+    "iota",
+    "launch",
+    "load",
+    "programs_in",
+    "store",
+]

@@ -1,0 +1,145 @@
+"""Walks a kernel's jaxpr and writes its Triton statements."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
+
+from jaxspec.pallas.lowering.primitives import INTRINSICS, PRIMITIVES, Rule
+from jaxspec.pallas.lowering.syntax import LoweringError, Value, constant
+
+source_info_util.register_exclusion(str(PurePath(__file__).with_name("intrinsics.py")))
+
+
+class Emitter:
+    """Collects a function's body, each run of lines headed by the Pallas line that made it."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth = 1
+        self._names = (f"v{number}" for number in itertools.count())
+        self._origin = ""
+
+    def write(self, line: str) -> None:
+        self.lines.append("    " * self._depth + line)
+
+    def inline(self, jaxpr: Jaxpr, arguments: Sequence[Value], caller: str = "") -> list[Value]:
+        """Emits a jaxpr in place and returns its results."""
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(atom: Any) -> Value:
+            dtype = atom.aval.dtype
+            return constant(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            origin = caller or source_info_util.summarize(equation.source_info)
+            results = self._equation(equation, [read(atom) for atom in equation.invars], origin)
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, equation: JaxprEqn, arguments: list[Value], origin: str) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        if name == "jit" and params["name"] not in INTRINSICS:
+            # JAX caches these traces, so their own source lines are another caller's.
+            return self.inline(params["jaxpr"], arguments, origin)
+        self._note(origin)
+        if name == "cond":
+            return self._cond(equation, arguments)
+        if name == "scan":
+            return self._scan(equation, arguments, origin)
+        if name == "while":
+            return self._while(equation, arguments)
+        try:
+            if name == "jit":
+                return self._apply(INTRINSICS[params["name"]], equation.outvars, arguments, {})
+            if name not in PRIMITIVES:
+                raise LoweringError("it has no Triton rule")
+            return self._apply(PRIMITIVES[name], equation.outvars, arguments, params)
+        except LoweringError as error:
+            raise LoweringError(f"cannot lower `{name}` at {origin}: {error}") from None
+
+    def _apply(
+        self, rule: Rule, outputs: Sequence[Var], arguments: list[Value], params: dict[str, Any]
+    ) -> list[Value]:
+        results = self._declare(outputs)
+        for result in results:
+            if any(size & (size - 1) for size in result.shape):
+                raise LoweringError(f"Triton needs sizes that are powers of two: {result.shape}")
+        expression = rule(*arguments, **params)
+        if arguments and len(results) == 1 and expression == arguments[0].text:
+            return arguments[:1]
+        is_statement = all(isinstance(output, DropVar) for output in outputs)
+        self.write(expression if is_statement else f"{_commas(results)} = {expression}")
+        return results
+
+    def _cond(self, equation: JaxprEqn, arguments: list[Value]) -> list[Value]:
+        index, *arguments = arguments
+        results = self._declare(equation.outvars)
+        branches = equation.params["branches"]
+        for number in reversed(range(len(branches))):
+            if number == 0 and not (results or branches[0].eqns):
+                break
+            keyword = "if" if number == len(branches) - 1 else "elif"
+            with self._block(f"{keyword} {index} == {number}:" if number else "else:"):
+                self._assign(results, self.inline(branches[number], arguments))
+        return results
+
+    def _scan(self, equation: JaxprEqn, arguments: list[Value], origin: str) -> list[Value]:
+        body = equation.params["jaxpr"]
+        inner = body.invars + body.outvars
+        outer: list[Any] = [*equation.invars, *equation.outvars]
+        if any(a.aval.shape != b.aval.shape for a, b in zip(inner, outer, strict=True)):
+            raise LoweringError(f"cannot lower `scan` at {origin}: use `fori_loop`")
+        carry = self._declare(equation.outvars)
+        fixed = len(arguments) - len(carry)
+        self._assign(carry, arguments[fixed:])
+        with self._block(f"for _{next(self._names)} in range({equation.params['length']}):"):
+            self._assign(carry, self.inline(body, arguments[:fixed] + carry))
+        return carry
+
+    def _while(self, equation: JaxprEqn, arguments: list[Value]) -> list[Value]:
+        params = equation.params
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = self._declare(equation.outvars)
+        running = self._declare(params["cond_jaxpr"].outvars)
+
+        def advance(values: Sequence[Value]) -> None:
+            self._assign(carry, values)
+            self._assign(running, self.inline(params["cond_jaxpr"], arguments[:first] + carry))
+
+        advance(arguments[second:])
+        with self._block(f"while {running[0]}:"):
+            advance(self.inline(params["body_jaxpr"], arguments[first:second] + carry))
+        return carry
+
+    def _declare(self, variables: Sequence[Any]) -> list[Value]:
+        return [Value(next(self._names), v.aval.shape, v.aval.dtype) for v in variables]
+
+    def _assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
+        if targets:
+            self.write(f"{_commas(targets)} = {_commas(values)}")
+
+    def _note(self, origin: str) -> None:
+        location, _, _ = origin.partition(" (")
+        line = PurePath(location.rpartition(":")[0]).name
+        if line and line != self._origin:
+            self._origin = line
+            self.write(f"# {line}")
+
+    @contextlib.contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self.write(header)
+        self._depth += 1
+        start = len(self.lines)
+        yield
+        if len(self.lines) == start:
+            self.write("pass")
+        self._depth -= 1
+
+
+def _commas(values: Sequence[Value]) -> str:
+    return ", ".join(map(str, values))

@@ -1,0 +1,59 @@
+"""What kernels need and Pallas lacks: loads and stores that cannot leave their array.
+
+An intrinsic is a named `jax.jit` function. The Pallas interpreter runs its body; the
+lowering sees its name and emits the Triton form instead.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Int
+
+# A kernel's view of an operand. Pallas exports no type for it.
+Ref = Any
+
+
+def iota(size: int) -> Int[Array, " padded"]:
+    """Counts from 0 to the first power of two that holds `size`, as Triton's tiles must."""
+    return lax.iota(jnp.int32, pl.next_power_of_2(size))
+
+
+def load(ref: Ref, *index: ArrayLike, fill: float = 0, where: ArrayLike = True) -> Array:
+    """Gathers `ref[index]`, giving `fill` where an index is out of range or `where` is false.
+
+    There is one index for each axis, and they broadcast together. Negative indices do not wrap.
+    """
+    indices, mask = _address(ref, index, where)
+    return masked_load(ref, mask, jnp.asarray(fill, ref.dtype), *indices)
+
+
+def store(ref: Ref, *index: ArrayLike, value: ArrayLike, where: ArrayLike = True) -> None:
+    """Scatters `value` to `ref[index]`, skipping the places that `load` would fill."""
+    indices, mask = _address(ref, index, where)
+    value = jnp.broadcast_to(jnp.asarray(value).astype(ref.dtype), mask.shape)
+    masked_store(ref, mask, value, *indices)
+
+
+def _address(
+    ref: Ref, index: tuple[ArrayLike, ...], where: ArrayLike
+) -> tuple[list[Int[Array, "..."]], Bool[Array, "..."]]:
+    indices = [jnp.asarray(axis, jnp.int32) for axis in index]
+    mask = jnp.asarray(where)
+    for axis, size in zip(indices, ref.shape, strict=True):
+        mask &= (axis >= 0) & (axis < size)
+    return indices, mask
+
+
+@jax.jit
+def masked_load(ref: Ref, mask: Array, fill: Array, *indices: Array) -> Array:
+    return jnp.where(mask, ref[...].at[indices].get(mode="clip"), fill)
+
+
+@jax.jit
+def masked_store(ref: Ref, mask: Array, value: Array, *indices: Array) -> None:
+    # A leading axis of one gives masked writes, a scalar's too, somewhere to fall off.
+    ref[...] = ref[...][None].at[(~mask).astype(jnp.int32), *indices].set(value, mode="drop")[0]

@@ -1,0 +1,76 @@
+"""Launches a kernel, once however many times the launch is `vmap`ped."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.experimental import pallas as pl
+from jax.extend.core import JaxprEqn
+
+from jaxspec.pallas.lowering.program import BatchAxis, Program
+
+Backend = Literal["triton", "interpret"]
+
+
+def launch(
+    kernel: Callable[..., None],
+    *inputs: Any,
+    out: Any,
+    backend: Backend,
+    grid: tuple[int, ...] = (1,),
+    num_warps: int = 4,
+    num_stages: int = 1,
+) -> Any:
+    """Runs `kernel(*inputs, out)` at each point of `grid` and returns what it wrote to `out`.
+
+    Args:
+        kernel: A Pallas kernel for one sequence. It gets a ref in place of each array.
+        *inputs: Pytrees of arrays.
+        out: A pytree of `jax.ShapeDtypeStruct`.
+        backend: Lower to Triton, or run in the Pallas interpreter.
+        grid: The range of each `pl.program_id`. Programs run in any order.
+        num_warps: Warps in each program.
+        num_stages: Depth of Triton's loop pipelining.
+    """
+    call = pl.pallas_call(
+        kernel,
+        out_shape=(out,),
+        grid=grid,
+        name=getattr(kernel, "func", kernel).__name__.strip("_"),
+        metadata={"num_warps": str(num_warps), "num_stages": str(num_stages)},
+        interpret=True,
+    )
+    if backend == "interpret":
+        return call(*inputs)[0]
+    (equation,) = jax.make_jaxpr(call)(*inputs).eqns
+    outputs = _batchable(equation, ())(*jax.tree.leaves(inputs))
+    return jax.tree.unflatten(jax.tree.structure(out), outputs)
+
+
+def _batchable(call: JaxprEqn, batch: tuple[BatchAxis, ...]) -> Callable[..., list[Array]]:
+    @custom_vmap
+    def run(*inputs: Array) -> list[Array]:
+        return run_program(Program.from_call(call, batch), inputs)
+
+    @run.def_vmap
+    def _(size: int, mapped: list[bool], *inputs: Array) -> tuple[list[Array], list[bool]]:
+        outputs = _batchable(call, (BatchAxis(size, tuple(mapped)), *batch))(*inputs)
+        return outputs, [True] * len(outputs)
+
+    return run
+
+
+def run_program(program: Program, inputs: Sequence[Array]) -> list[Array]:
+    """Hands a program to jax-triton, which serves CUDA and ROCm alike."""
+    import jax_triton
+
+    return jax_triton.triton_call(
+        *inputs,
+        kernel=program.function,
+        name=program.name,
+        out_type=list(program.outputs),
+        grid=program.grid_size,
+        backend_options=program.options,
+    )

@@ -1,0 +1,86 @@
+"""All that decoding asks of a model and of a drafter. Both handle one sequence.
+
+Each is a pytree, so that `jit` takes its weights as arguments and not as constants.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from jaxspec.rules.distribution import Sampling
+
+
+class Model(Protocol):
+    """A causal language model with a cache that can be rolled back."""
+
+    @property
+    def vocab_size(self) -> int:
+        """The width of the logits."""
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens that a sequence may hold, or None for no limit."""
+
+    @property
+    def max_rollback(self) -> int | None:
+        """How many of its latest tokens a smaller `start` can take back, or None for all."""
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The tokens that end a text unless the caller names others."""
+
+    def init_cache(self, capacity: int) -> Any:
+        """An empty cache for `capacity` tokens, as a pytree of arrays."""
+
+    def extend(
+        self,
+        cache: Any,
+        tokens: Int[Array, " T"],
+        start: Int[ArrayLike, ""],
+        *,
+        num_valid: Int[ArrayLike, ""] | None = None,
+        last_only: bool = False,
+    ) -> tuple[Float[Array, "rows vocab"], Any]:
+        """Reads `tokens` at positions from `start`; returns their logits and the new cache.
+
+        Whatever is cached at or after `start` is ignored. Only the first `num_valid` tokens
+        are written, and none past the capacity. With `last_only`, the logits have one row:
+        that of the last valid token.
+        """
+
+
+class Draft(NamedTuple):
+    """A drafter's proposal.
+
+    Attributes:
+        tokens: Target ids; -1 ends the chain. The choice to end it must not depend on the
+            token that would have come next.
+        logits: What each token was chosen from, if there is such a thing.
+        sampling: How the tokens were sampled from `logits`, or None if they were not. Only
+            sampled drafts can be verified by their probabilities.
+        vocab: The target id of each column of `logits`, if not its own index.
+    """
+
+    tokens: Int[Array, " K"]
+    logits: Float[Array, "K draft_vocab"] | None = None
+    sampling: Sampling | None = None
+    vocab: Int[Array, " draft_vocab"] | None = None
+
+
+class Drafter(Protocol):
+    """Guesses the next few tokens. A poor guess costs time and never changes the distribution."""
+
+    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> Any:
+        """The drafter's state, as a pytree, after the first `length` tokens of `prompt`."""
+
+    def propose(
+        self,
+        key: PRNGKeyArray,
+        state: Any,
+        tokens: Int[Array, " capacity"],
+        length: Int[Array, ""],
+        sampling: Sampling,
+    ) -> tuple[Draft, Any]:
+        """Drafts what follows `tokens[:length]`, given the target's `sampling`."""

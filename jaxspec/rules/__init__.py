@@ -1,0 +1,1 @@
+"""The arithmetic that the definitions and the kernels share, in plain `jax.numpy`."""

@@ -1,0 +1,41 @@
+import os
+
+# Several test processes may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import pytest
+
+from tests.support import HAS_GPU
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=25,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.load_profile("quick")
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+@pytest.fixture(params=["xla", "interpret", "triton"])
+def implementation(request, monkeypatch):
+    """Without a GPU, "triton" runs the emitted source in Triton's interpreter."""
+    if request.param == "triton" and not HAS_GPU:
+        pytest.importorskip("triton")
+        from tests import triton_emulator
+
+        monkeypatch.setattr("jaxspec.implementation.triton_problem", lambda: None)
+        monkeypatch.setattr(
+            "jaxspec.pallas.lowering.launcher.run_program", triton_emulator.run_program
+        )
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")

@@ -1,0 +1,82 @@
+"""Oracles and statistics that owe nothing to the code under test."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import scipy.stats
+
+HAS_GPU = jax.default_backend() == "gpu"
+ROOT = Path(__file__).parent.parent
+
+
+def logits_of(probs):
+    with np.errstate(divide="ignore"):
+        return np.log(np.asarray(probs, np.float32))
+
+
+def expected_probs(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """Temperature and filters in float64, straight from their definitions."""
+    logits = np.asarray(logits).astype(np.float64)
+    if temperature == 0:
+        return np.eye(1, len(logits), np.argmax(logits))[0]
+    probs = np.exp((logits - logits.max()) / temperature)
+    ascending = np.argsort(logits)
+    first_larger = np.searchsorted(logits[ascending], logits, side="right")
+    if top_k:
+        probs *= len(logits) - first_larger < top_k
+    if top_p < 1:
+        mass_from = np.append(np.cumsum(probs[ascending][::-1])[::-1], 0) / probs.sum()
+        probs *= (mass_from[first_larger] < top_p) | (logits == logits.max())
+    probs *= probs >= min_p * probs.max()
+    return probs / probs.sum()
+
+
+def trials(function, implementation, count=4000):
+    """Maps `function(key, implementation)` over `count` keys.
+
+    Triton's interpreter is too slow for statistics. It must instead equal the definition key
+    for key on the first few, and the definition supplies the rest.
+    """
+    keys = jax.random.split(jax.random.key(0), count)
+
+    def run(keys, implementation):
+        return jax.device_get(jax.jit(jax.vmap(lambda key: function(key, implementation)))(keys))
+
+    if implementation != "triton" or HAS_GPU:
+        return run(keys, implementation)
+    results = run(keys, "xla")
+    chex.assert_trees_all_equal(run(keys[:12], "triton"), jax.tree.map(lambda x: x[:12], results))
+    return results
+
+
+def assert_distributed(samples, probs):
+    """A chi-squared test that a right sampler fails once in 100,000 seeds."""
+    probs = np.asarray(probs, np.float64)
+    counts = np.bincount(samples, minlength=len(probs))
+    assert len(counts) == len(probs), "a sample is outside the vocabulary"
+    assert not counts[probs == 0].any(), "a sample has probability zero"
+    expected = probs / probs.sum() * len(samples)
+    # Rare outcomes are pooled with the rarest common one.
+    bins = np.where(
+        expected >= 5, np.arange(len(probs)), np.where(expected >= 5, expected, np.inf).argmin()
+    )
+    counts, expected = (np.bincount(bins, values)[np.unique(bins)] for values in (counts, expected))
+    if len(counts) > 1:
+        assert scipy.stats.chisquare(counts, expected).pvalue > 1e-5, (counts, expected)
+
+
+def python(*arguments, **environment):
+    """Runs a fresh interpreter, in which Triton compiles and does not interpret."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.run(
+        [sys.executable, *arguments],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        env=inherited | environment,
+    )

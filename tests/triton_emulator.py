@@ -1,0 +1,70 @@
+"""Runs emitted programs in Triton's interpreter, in place of jax-triton.
+
+Stricter than a GPU: outputs start poisoned, and an access outside every operand raises.
+"""
+
+import threading
+
+import jax
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from jaxspec.pallas.lowering.syntax import triton_dtype
+
+_one_at_a_time = threading.Lock()
+_buffers = []
+
+
+class _Buffer:
+    def __init__(self, array):
+        self.array = array
+        self.dtype = getattr(tl, triton_dtype(array.dtype).removeprefix("tl."))
+
+    def data_ptr(self):
+        return self.array.ctypes.data
+
+
+def run_program(program, inputs):
+    def call(*arrays):
+        outputs = [np.empty(out.shape, out.dtype) for out in program.outputs]
+        for output in outputs:
+            output.reshape(-1).view(np.uint8)[:] = 0x7F
+        with _one_at_a_time, np.errstate(all="ignore"):
+            _buffers[:] = [np.array(array, order="C") for array in arrays] + outputs
+            program.function[(program.grid_size,)](*map(_Buffer, _buffers))
+        return outputs
+
+    return jax.pure_callback(call, list(program.outputs), *inputs)
+
+
+def _in_bounds(access, mask_position):
+    def checked(builder, pointers, *args):
+        addresses = pointers.data[args[mask_position].data.astype(bool)]
+        if addresses.size and not any(
+            b.ctypes.data <= addresses.min() and addresses.max() < b.ctypes.data + b.nbytes
+            for b in _buffers
+        ):
+            raise IndexError("a kernel reached outside its operands")
+        return access(builder, pointers, *args)
+
+    return checked
+
+
+def _reduce_by_halves(reduction, inputs):
+    """Applies a custom combiner to whole arrays; the interpreter's own goes element by element."""
+    (tensor,), axis = inputs, reduction.axis
+    data = tensor.handle.data
+    while data.shape[axis] > 1:
+        halves = [reduction.to_tensor(half, tensor.dtype) for half in np.split(data, 2, axis)]
+        data = reduction.combine_fn.fn(*halves).handle.data
+    return reduction.to_tensor(data if reduction.keep_dims else data.squeeze(axis), tensor.dtype)
+
+
+_builder = interpreter.InterpreterBuilder
+_builder.create_masked_load = _in_bounds(_builder.create_masked_load, 0)
+_builder.create_masked_store = _in_bounds(_builder.create_masked_store, 1)
+interpreter.ReduceOps.generic_reduce = _reduce_by_halves
+# These copy torch tensors to the host and back.
+interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
+interpreter.GridExecutor._restore_args_dev = lambda *_: None
