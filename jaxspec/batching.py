@@ -87,7 +87,7 @@ def _stack_sampling(sampling: Any, size: int) -> Sampling:
         return sampling.broadcast((size,))
     each = _each("sampling", sampling, size, isinstance(sampling, Sequence))
     return jax.tree.map(
-        lambda *values: jnp.stack(values), *(scalar_sampling("sampling", one) for one in each)
+        lambda *values: np.stack(values), *(scalar_sampling("sampling", one) for one in each)
     )
 
 

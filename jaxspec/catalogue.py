@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxspec.coin_verification import verify_probs
 from jaxspec.pallas.lowering import Program, programs_in
@@ -15,25 +16,28 @@ from jaxspec.verification import verify
 
 _VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 8
 
-# Each takes `implementation=`. They are only ever traced, so their arrays are never made.
+# Each takes a key and `implementation=`. They are only ever traced, so their arrays are never made.
 Example = Callable[..., Any]
 
 
-def _sample(**options: Any) -> Any:
+def _sample(key: Array, **options: Any) -> Any:
     logits = jnp.zeros(_VOCAB, jnp.float16)
-    return sample(jax.random.key(0), logits, Sampling(top_p=0.9), **options)
+    return sample(key, logits, Sampling(top_p=0.9), **options)
 
 
-def _verify(draft_size: int | None, **options: Any) -> Any:
+def _verify(draft_size: int | None, key: Array, **options: Any) -> Any:
     target = jnp.zeros((_DRAFTS + 1, _VOCAB), jnp.bfloat16)
     draft = jnp.zeros((_DRAFTS, draft_size), jnp.bfloat16) if draft_size else None
     if draft_size == _DRAFT_VOCAB:
         options |= {"draft_vocab": jnp.arange(_DRAFT_VOCAB), "sampling": Sampling(top_k=50)}
-    return verify(jax.random.key(0), jnp.arange(_DRAFTS), target, draft, **options)
+    return verify(key, jnp.arange(_DRAFTS), target, draft, **options)
 
 
-def _verify_probs(**options: Any) -> Any:
-    probs, coins = jnp.zeros((_DRAFTS + 1, _VOCAB), jnp.float32), jnp.zeros(_DRAFTS + 1)
+def _verify_probs(key: Array, **options: Any) -> Any:
+    probs, coins = (
+        jnp.zeros((_DRAFTS + 1, _VOCAB), jnp.float32),
+        jax.random.uniform(key, _DRAFTS + 1),
+    )
     return verify_probs(jnp.arange(_DRAFTS), probs, probs[1:], coins=coins, final_coin=0, **options)
 
 
@@ -54,11 +58,13 @@ OPERATIONS: dict[str, dict[str, Example]] = {
 @functools.cache
 def programs() -> list[tuple[str, Program]]:
     """The Triton program of each launch that the examples make, with the example's name."""
+    key = jax.random.key(0)
     return [
         (f"{operation} ({variant})", program)
         for operation, examples in OPERATIONS.items()
         for variant, example in examples.items()
         for program in programs_in(
-            jax.make_jaxpr(functools.partial(example, implementation="interpret"))().jaxpr, _BATCH
+            jax.make_jaxpr(functools.partial(example, implementation="interpret"))(key).jaxpr,
+            _BATCH,
         )
     ]

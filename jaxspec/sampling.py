@@ -57,8 +57,8 @@ def probabilities(
     """The distribution that `sample` and `verify` draw from; all NaN if there is none.
 
     Examples:
-        >>> probabilities(jnp.log(jnp.array([0.5, 0.3, 0.2])), Sampling(top_k=2)).round(3)
-        Array([0.625, 0.375, 0.   ], dtype=float32)
+        >>> probabilities(jnp.array([2.0, 1.0, 2.0]), Sampling(top_k=1))
+        Array([0.5, 0. , 0.5], dtype=float32)
     """
     logits = checks.floats("logits", logits, ("vocab",))
     return row_probs(logits, scalar_sampling("sampling", sampling))

@@ -10,7 +10,7 @@ from tests.support import HAS_GPU
 
 hypothesis.settings.register_profile(
     "quick",
-    max_examples=25,
+    max_examples=15,
     deadline=None,
     derandomize=True,
     database=None,

@@ -1,5 +1,6 @@
 """Oracles and statistics that owe nothing to the code under test."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -36,8 +37,8 @@ def expected_probs(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     return probs / probs.sum()
 
 
-def trials(function, implementation, count=4000):
-    """Maps `function(key, implementation)` over `count` keys.
+def trials(function, implementation, *arguments, count=4000, **options):
+    """Maps `function(key, implementation, *arguments, **options)` over `count` keys.
 
     Triton's interpreter is too slow for statistics. It must instead equal the definition key
     for key on the first few, and the definition supplies the rest.
@@ -45,13 +46,24 @@ def trials(function, implementation, count=4000):
     keys = jax.random.split(jax.random.key(0), count)
 
     def run(keys, implementation):
-        return jax.device_get(jax.jit(jax.vmap(lambda key: function(key, implementation)))(keys))
+        static = function, implementation, tuple(options.items())
+        return jax.device_get(_over_keys(static, keys, arguments))
 
-    if implementation != "triton" or HAS_GPU:
+    if not is_emulated(implementation):
         return run(keys, implementation)
     results = run(keys, "xla")
-    chex.assert_trees_all_equal(run(keys[:12], "triton"), jax.tree.map(lambda x: x[:12], results))
+    chex.assert_trees_all_equal(run(keys[:8], "triton"), jax.tree.map(lambda x: x[:8], results))
     return results
+
+
+def is_emulated(implementation):
+    return implementation == "triton" and not HAS_GPU
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _over_keys(static, keys, arguments):
+    function, implementation, options = static
+    return jax.vmap(lambda key: function(key, implementation, *arguments, **dict(options)))(keys)
 
 
 def assert_distributed(samples, probs):

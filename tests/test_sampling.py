@@ -23,6 +23,10 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
+def draw_once(key, implementation, logits, sampling):
+    return sample(key, logits, sampling, implementation=implementation)
+
+
 def random_logits(seed, size, dtype=jnp.float32):
     random = np.random.default_rng(seed)
     logits = random.normal(random.choice([-40, 0, 40]), 3, size)
@@ -70,10 +74,9 @@ def test_every_implementation_draws_the_same_token(implementation, dtype, size, 
     ],
 )
 def test_frequencies(implementation, probs, settings, expected):
-    def draw(key, implementation):
-        return sample(key, logits_of(probs), Sampling(**settings), implementation=implementation)
-
-    assert_distributed(trials(draw, implementation), expected)
+    logits = logits_of(np.pad(probs, (0, 9 - len(probs))))
+    sampling = Sampling(**settings).broadcast()
+    assert_distributed(trials(draw_once, implementation, logits, sampling), expected)
 
 
 def test_frequencies_across_blocks_and_positions(implementation):
@@ -95,7 +98,7 @@ def test_rounding_rarely_changes_the_token():
     def differs(key, implementation):
         return sample(key, logits) != sample(key, logits.astype(jnp.bfloat16))
 
-    assert trials(differs, "xla", 1000).mean() < 0.02
+    assert trials(differs, "xla", count=1000).mean() < 0.02
 
 
 def test_greedy_takes_the_lowest_of_tied_ids(implementation):
@@ -137,11 +140,8 @@ def test_bad_settings_are_named(settings):
 
 @pytest.mark.parametrize("settings", BAD_SETTINGS)
 def test_bad_traced_settings_give_no_token(implementation, settings):
-    @jax.jit
-    def draw(settings):
-        return sample(KEY, jnp.zeros(5), Sampling(**settings), implementation=implementation)
-
-    assert draw(settings) == -1
+    sampling = jax.jit(lambda settings: Sampling(**settings))(settings)
+    assert sample(KEY, jnp.zeros(5), sampling, implementation=implementation) == -1
 
 
 def test_new_settings_do_not_retrace():

@@ -30,33 +30,43 @@ def random_case(seed, num_drafts=3, size=5000, dtype=jnp.bfloat16):
     return jax.random.key(seed), tokens, target.astype(dtype), draft.astype(dtype)
 
 
-def first_tokens(implementation, p, q, *, drawn_by=None, ids=None, **options):
-    """Drafts one token from q and verifies it, with the same key for both."""
-    target, draft = logits_of([p, p]), logits_of([q])
-    drawn_by = drawn_by or options.get("draft_sampling") or options.get("sampling", Sampling())
-
-    def one(key, implementation):
+def one_round(key, implementation, token, target, draft, ids, sampling, drawn_by, method):
+    if token is None:
         token = sample(key, draft[0], drawn_by, implementation="xla")
-        token = token if ids is None else jnp.asarray(ids)[token]
-        return verify(
-            key,
-            token[None],
-            target,
-            draft,
-            draft_vocab=ids,
-            implementation=implementation,
-            **options,
-        )
+        token = token if ids is None else ids[token]
+    return verify(
+        key,
+        token[None],
+        target,
+        draft,
+        sampling=sampling,
+        draft_sampling=drawn_by,
+        draft_vocab=ids,
+        method=method,
+        implementation=implementation,
+    )
 
-    return trials(one, implementation)
+
+def fixed_draft(
+    implementation,
+    token,
+    p,
+    draft_logits=None,
+    *,
+    ids=None,
+    sampling=Sampling(),
+    draft_sampling=Sampling(),
+    method="token",
+):
+    arrays = token, logits_of([p, p]), draft_logits, None if ids is None else np.array(ids)
+    samplings = sampling.broadcast(), draft_sampling.broadcast()
+    method = "auto" if draft_logits is None else method
+    return trials(one_round, implementation, *arrays, *samplings, method=method)
 
 
-def fixed_draft(implementation, token, p, draft_logits=None, **options):
-    def one(key, implementation):
-        target = logits_of([p, p])
-        return verify(key, [token], target, draft_logits, implementation=implementation, **options)
-
-    return trials(one, implementation)
+def first_tokens(implementation, p, q, **options):
+    """Drafts one token from q and verifies it, with the same key for both."""
+    return fixed_draft(implementation, None, p, logits_of([q]), **options)
 
 
 def assert_rate(outcomes, rate):
@@ -69,10 +79,10 @@ class TestDistribution:
         verdicts = first_tokens(implementation, [0.1, 0.6, 0.3], [0.6, 0.3, 0.1], method=method)
         assert_distributed(verdicts.tokens[:, 0], [0.1, 0.6, 0.3])
 
-    @pytest.mark.parametrize("p", [[0.6, 0.4], [0.5, 0.25, 0.25]])
+    @pytest.mark.parametrize("p", [[0.6, 0.4, 0], [0.5, 0.25, 0.25]])
     @pytest.mark.parametrize("with_logits", [False, True])
     def test_a_certain_draft_is_not_favoured(self, implementation, p, with_logits):
-        verdicts = fixed_draft(implementation, 0, p, certain(0) if with_logits else None)
+        verdicts = fixed_draft(implementation, 0, p, certain(0, size=3) if with_logits else None)
         assert_distributed(verdicts.tokens[:, 0], p)
         assert_rate(verdicts.num_accepted, p[0])
 
@@ -97,14 +107,16 @@ class TestDistribution:
         assert_rate(verdicts.num_accepted, 0.8)
 
     def test_a_greedy_draft_is_certain(self, implementation):
-        verdicts = first_tokens(implementation, [0.3, 0.7], [0.5, 0.5], draft_sampling=GREEDY)
+        verdicts = first_tokens(implementation, [0.3, 0.7, 0], [0.5, 0.5, 0], draft_sampling=GREEDY)
         assert_distributed(verdicts.tokens[:, 0], [0.3, 0.7])
 
     @both_methods
     @pytest.mark.parametrize("sampling", [Sampling(top_p=0.5), Sampling(0.5, top_p=0.7), GREEDY])
     def test_the_targets_filters_apply_after_temperature(self, implementation, method, sampling):
         options = {"sampling": sampling, "draft_sampling": Sampling(), "method": method}
-        verdicts = fixed_draft(implementation, 1, [0.6, 0.3, 0.1], np.zeros((1, 3)), **options)
+        verdicts = fixed_draft(
+            implementation, 1, [0.6, 0.3, 0.1], logits_of([[1, 1, 1]]), **options
+        )
         assert (verdicts.tokens == [0, -1]).all()
 
     def test_a_draft_vocabulary_maps_probabilities_too(self, implementation):
@@ -252,7 +264,7 @@ class TestBadInput:
 
     def test_an_empty_residual_draws_from_the_target(self, implementation):
         # The draft's third token is too unlikely to take any mass from the other two.
-        verdicts = fixed_draft(implementation, 2, [0.5, 0.5], logits_of([[0.5, 0.5, 1e-20]]))
+        verdicts = fixed_draft(implementation, 2, [0.5, 0.5, 0], logits_of([[0.5, 0.5, 1e-20]]))
         assert_distributed(verdicts.tokens[:, 0], [0.5, 0.5])
 
     def test_a_traced_draft_vocabulary_with_repeats_is_not_trusted(self, implementation):

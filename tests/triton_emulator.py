@@ -14,6 +14,7 @@ from jaxspec.pallas.lowering.syntax import triton_dtype
 
 _one_at_a_time = threading.Lock()
 _buffers = []
+_patch_language, _patched_modules = interpreter._patch_lang, set()
 
 
 class _Buffer:
@@ -61,9 +62,25 @@ def _reduce_by_halves(reduction, inputs):
     return reduction.to_tensor(data if reduction.keep_dims else data.squeeze(axis), tensor.dtype)
 
 
+def _splat(builder, block_type, scalar):
+    """The interpreter's own gives a comparison's result the type of what was compared."""
+    data = np.full(block_type.shape, scalar.data[0], scalar.data.dtype)
+    return interpreter.TensorHandle(data, scalar.dtype.scalar)
+
+
+def _patch_language_once(function):
+    """Patching Triton anew at each call takes most of the interpreter's time."""
+    if function.__module__ not in _patched_modules:
+        _patched_modules.add(function.__module__)
+        _patch_language(function)
+    return interpreter._LangPatchScope()
+
+
+interpreter._patch_lang = _patch_language_once
 _builder = interpreter.InterpreterBuilder
 _builder.create_masked_load = _in_bounds(_builder.create_masked_load, 0)
 _builder.create_masked_store = _in_bounds(_builder.create_masked_store, 1)
+_builder.create_splat = _splat
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 # These copy torch tensors to the host and back.
 interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)

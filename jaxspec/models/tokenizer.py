@@ -31,7 +31,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Encodes plain text, with whatever start token the tokenizer adds."""
-        return self.backend.encode(text).ids
+        return self._encode(text, add_special_tokens=True)
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self.backend.decode([int(token) for token in tokens], skip_special_tokens)
@@ -58,7 +58,7 @@ class Tokenizer:
             text = template.render(self.special_tokens | defaults | options, messages=messages)
         except jinja2.TemplateError as error:
             raise CheckpointError(f"the chat template failed: {error}") from error
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self._encode(text, add_special_tokens=False)
 
     def check_shares_ids(self, other: "Tokenizer") -> None:
         """Raises unless one vocabulary is the other with, at most, tokens added."""
@@ -69,6 +69,12 @@ class Tokenizer:
                 f"the tokenizers differ on {len(different)} tokens, first on {token!r} "
                 f"(id {index}); a drafter must share the target's token ids"
             )
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        except TypeError:
+            raise ValueError(f"the text is not valid Unicode: {text!r:.80}") from None
 
 
 def load_tokenizer(source: Source) -> Tokenizer:

@@ -63,14 +63,16 @@ class Sampling:
         for name in _RANGES:
             if (value := getattr(self, name)) is None:
                 raise TypeError(f"{name} must be {_RANGES[name][1]}; got None")
-            array = jnp.asarray(value)
+            # NumPy, where it will do, spares a compilation for each Python type.
+            xp = jnp if isinstance(value, jax.Array) else np
+            array = xp.asarray(value)
             if array.shape not in ((), shape):
                 expected = f"a scalar or have shape {shape}" if shape else "a scalar (use vmap)"
                 raise ValueError(f"{name} must be {expected}; got shape {array.shape}")
             if name == "top_k" and not jnp.issubdtype(array.dtype, jnp.integer):
                 raise TypeError(f"top_k must be an integer; got {array.dtype}")
             dtype = jnp.int32 if name == "top_k" else jnp.float32
-            arrays.append(jnp.broadcast_to(array.astype(dtype), shape))
+            arrays.append(xp.broadcast_to(array.astype(dtype), shape))
         return self.tree_unflatten(None, arrays)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, ArrayLike]], None]:

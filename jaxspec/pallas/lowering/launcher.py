@@ -1,5 +1,6 @@
 """Launches a kernel, once however many times the launch is `vmap`ped."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -66,6 +67,7 @@ def run_program(program: Program, inputs: Sequence[Array]) -> list[Array]:
     """Hands a program to jax-triton, which serves CUDA and ROCm alike."""
     import jax_triton
 
+    _mend_rocm()
     return jax_triton.triton_call(
         *inputs,
         kernel=program.function,
@@ -74,3 +76,17 @@ def run_program(program: Program, inputs: Sequence[Array]) -> list[Array]:
         grid=program.grid_size,
         backend_options=program.options,
     )
+
+
+@functools.cache
+def _mend_rocm() -> None:
+    """Triton's AMD compiler reads `num_ctas` from metadata that jax-triton 0.4.1 leaves empty."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    make_llir = HIPBackend.make_llir
+
+    def with_num_ctas(source: Any, metadata: dict[str, Any], options: Any) -> Any:
+        metadata.setdefault("num_ctas", options.num_ctas)
+        return make_llir(source, metadata, options)
+
+    HIPBackend.make_llir = staticmethod(with_num_ctas)

@@ -137,6 +137,8 @@ PRIMITIVES: dict[str, Rule] = {
     "rem": _operator("%"),
     "neg": lambda x: f"-{x}",
     "abs": _call("tl.abs"),
+    "sign": lambda x: f"tl.where({x} > 0, 1, tl.where({x} < 0, -1, {x}))",
+    "clamp": lambda low, x, high: f"minimum(maximum({x}, {low}), {high})",
     "max": _call("maximum"),
     "min": _call("minimum"),
     "exp2": _call("tl.exp2"),

@@ -1,0 +1,1 @@
+"""GPU benchmarks. Run one with `python -m benchmarks.NAME`."""

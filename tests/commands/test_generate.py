@@ -1,0 +1,67 @@
+import json
+
+import numpy as np
+import pytest
+
+from jaxspec.__main__ import main
+from tests.checkpoints import LETTERS, add_tokenizer, copy_of, edit_json, edit_tensors
+
+
+@pytest.fixture
+def command(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, family, letters in (
+        ("target", "llama2", LETTERS),
+        ("small", "qwen3", LETTERS),
+        ("foreign", "qwen3", LETTERS[::-1]),
+    ):
+        folder = add_tokenizer(copy_of(family, tmp_path / name), letters)
+        edit_json(folder / "generation_config.json", eos_token_id=[])
+
+    def run(*arguments):
+        code = main(["generate", "--target", "target", "--max-new-tokens", "12", *arguments])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+def test_every_drafter_gives_the_same_greedy_text(command):
+    reports = [json.loads(command("abc", "--draft", d, "--json")[1]) for d in ("none", "small")]
+    assert reports[0]["tokens"] == reports[1]["tokens"]
+    assert (len(reports[0]["tokens"]), reports[0]["mean_accepted_length"]) == (12, 1)
+    assert reports[0]["tokens_per_second"] > 0
+    code, text, summary = command("abc")
+    assert (code, text) == (0, reports[0]["text"] + "\n")
+    assert "12 tokens, accepted length" in summary
+
+
+def test_the_seed_decides_the_sample(command):
+    texts = [command("abc", "--temperature", "2", "--seed", seed)[1] for seed in "112"]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_logits_that_are_not_finite_fail_the_command(command, tmp_path):
+    spoilt = {"model.norm.weight": np.full(16, np.nan, np.float32)}
+    edit_tensors(tmp_path / "target", lambda tensors: tensors | spoilt)
+    with pytest.warns(RuntimeWarning, match="ended early"):
+        code, report, _ = command("abc", "--json")
+    assert (code, json.loads(report)["finish"]) == (1, "bad_target_row")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["abc", "--target", "./nowhere"], "'./nowhere' is neither a folder nor a model"),
+        (["abc", "--draft", "./nowhere"], "'./nowhere' is neither a folder nor a model"),
+        (["abc", "--draft", "foreign"], "the tokenizers differ"),
+        (["a" * 200], "the prompt is too long: it has 201 tokens, and the target holds 128"),
+        (["abc", "--temperature", "-1"], "temperature must be"),
+        (["abc", "--max-new-tokens", "-1"], "--max-new-tokens must be"),
+        (["abc", "--seed", "-1"], "--seed must be"),
+        (["caf\udce9"], "is not valid Unicode"),
+    ],
+)
+def test_a_mistake_gives_one_line(command, arguments, message):
+    code, output, errors = command(*arguments)
+    assert (code, output, errors.count("\n")) == (1, "", 1)
+    assert message in errors

@@ -1,0 +1,82 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxspec import ModelDrafter, NGramDrafter, Sampling, generate, models
+from tests.checkpoints import FIXTURES
+
+FAMILIES = ["llama2", "llama2_linear_biased", "llama3", "smollm2", "qwen2", "qwen3", "qwen3_yarn"]
+KEY = jax.random.key(0)
+
+forward = jax.jit(lambda model, tokens: model(tokens))
+extend = jax.jit(models.Llama.extend, static_argnames="last_only")
+
+
+def case(name):
+    recorded = np.load(FIXTURES / name / "expected.npz")
+    return models.load(FIXTURES / name), recorded["tokens"], recorded["logits"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_equal_transformers(name):
+    model, tokens, logits = case(name)
+    np.testing.assert_allclose(forward(model, tokens), logits, atol=2e-5)
+
+
+def test_rolling_back_ignores_whatever_is_cached_from_the_start_on():
+    model, tokens, logits = case("qwen3")
+    cache = jax.tree.map(lambda x: x + jnp.nan, model.init_cache(48))
+    for start in range(0, 36, 3):
+        # Three true tokens, then two rejected ones.
+        piece = np.r_[tokens[start : start + 3], 7, 7]
+        actual, cache = extend(model, cache, piece, start)
+        np.testing.assert_allclose(actual[:3], logits[start : start + 3], atol=2e-5)
+
+
+def test_padding_and_overflow_write_nothing():
+    model, tokens, logits = case("llama2")
+    last, cache = extend(model, model.init_cache(8), tokens[:8], 0, num_valid=6, last_only=True)
+    np.testing.assert_allclose(last, logits[5:6], atol=2e-5)
+    assert not any(array[:, 6:].any() for array in jax.tree.leaves(cache))
+    actual, full = extend(model, cache, tokens[6:14], 6)
+    np.testing.assert_allclose(actual[:2], logits[6:8], atol=2e-5)
+    chex.assert_trees_all_equal(*(jax.tree.map(lambda x: x[:, :6], c) for c in (cache, full)))
+
+
+@pytest.mark.parametrize("drafter", ["model", "ngram"])
+def test_greedy_generation_follows_the_models_argmax(implementation, drafter):
+    model, tokens, _ = case("llama3")
+    drafter = NGramDrafter() if drafter == "ngram" else ModelDrafter(model, 3)
+    options = {"sampling": Sampling(0.0), "stop_tokens": [], "implementation": implementation}
+    result = generate(KEY, model, drafter, tokens[:20], max_new_tokens=20, **options)
+    logits = forward(model, np.r_[tokens[:20], result.tokens])
+    assert result.tokens == logits[19:-1].argmax(axis=1).tolist()
+    assert result.num_accepted > 0
+
+
+@pytest.mark.gpu
+def test_sampled_generation_with_a_real_vocabulary_in_bfloat16():
+    config = models.LlamaConfig(
+        151_936, 256, 512, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=64
+    )
+    model = models.Llama(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    options = {
+        "sampling": Sampling(0.8, top_p=0.9),
+        "implementation": "triton",
+        "max_new_tokens": 40,
+    }
+    results = generate(KEY, model, ModelDrafter(model), [[1], [1], [5, 6, 7]], **options)
+    assert [(len(result.tokens), result.status) for result in results] == [(40, 0)] * 3
+    assert min(result.mean_accepted_length for result in results) > 3
+    assert results[0].tokens != results[1].tokens
+
+
+def test_bad_tokens_are_named():
+    model, _, _ = case("llama2")
+    with pytest.raises(ValueError, match="tokens must hold ids from 0 to 47; got 48"):
+        model([1, 48])
+    with pytest.raises(ValueError, match="the model holds 128 tokens; got 129"):
+        model([1] * 129)

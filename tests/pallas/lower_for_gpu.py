@@ -1,0 +1,47 @@
+"""Lowers every operation for "cuda" or "rocm" through the real `triton_call`, with no GPU.
+
+Only jaxlib's GPU runtime is replaced. Prints the launches in each jitted, twice-vmapped call.
+"""
+
+import functools
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+from jaxspec.catalogue import OPERATIONS
+
+
+def launches(example, platform):
+    def call(seed):
+        return example(jax.random.key(seed), implementation="triton")
+
+    traced = jax.jit(jax.vmap(jax.vmap(call))).trace(jnp.zeros((2, 3), jnp.uint32))
+    return traced.lower(lowering_platforms=(platform,)).as_text().count("@triton_kernel_call")
+
+
+def main(platform, chip):
+    runtime = mock.MagicMock()
+    runtime.get_compute_capability.return_value = 90
+    runtime.get_arch_details.return_value = "gfx942:sramecc+:xnack-"
+    runtime.TritonKernelCall.return_value.to_proto.return_value = b""
+    with (
+        mock.patch("jax_triton.triton_lib.triton_kernel_call_lib", runtime),
+        mock.patch("jaxspec.implementation.triton_problem", return_value=None),
+    ):
+        count = functools.partial(launches, platform=platform)
+        counts = {
+            name: list(map(count, examples.values())) for name, examples in OPERATIONS.items()
+        }
+    binaries = [call.args[4] for call in runtime.TritonKernel.call_args_list]
+    if platform == "rocm":  # where they are passed as paths
+        binaries = [Path(path).read_text("latin-1") for path in binaries]
+    named = bool(binaries) and all(chip in binary for binary in binaries)
+    print(json.dumps({"launches": counts, "binaries_name_the_chip": named}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,130 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.extend.random import threefry2x32_p
+
+from jaxspec.pallas.lowering import LoweringError, iota, launch, load, programs_in, store
+
+FLOATS = np.float32(
+    [-np.inf, -7.5, -1e-9, 0, 3e-6, 0.25, 2, 2, 1e30, np.inf, np.nan, -1, 1, 5, 6, 7]
+)
+INTEGERS = np.int32([-(2**31), -7, -1, 0, 1, 6, 7, 2**31 - 1] * 2)
+
+only_kernels = pytest.mark.parametrize("implementation", ["interpret", "triton"], indirect=True)
+
+
+def mapped(function, values, backend):
+    def apply(values, out):
+        store(out, iota(16), value=function(load(values, iota(16))))
+
+    result = jax.eval_shape(function, values)
+    return launch(apply, values, out=jax.ShapeDtypeStruct((16,), result.dtype), backend=backend)
+
+
+def lowered(function, *arguments):
+    (program,) = programs_in(jax.make_jaxpr(function)(*arguments).jaxpr)
+    return program
+
+
+def fibonacci(x):
+    return lax.fori_loop(0, 5, lambda _, pair: (pair[1], pair[0] + pair[1]), (x, x))[0]
+
+
+FUNCTIONS = {
+    "arithmetic": (FLOATS, lambda x: (1 - x) * -x / 3 + abs(x)),
+    "maximum keeps NaN": (FLOATS, lambda x: jnp.minimum(jnp.maximum(x, 0), 5)),
+    "reductions keep NaN": (FLOATS, lambda x: jnp.where(x > 0, jnp.max(x), jnp.min(x))),
+    "argmax takes NaN first": (FLOATS, jnp.argmax),
+    "argmax takes the first tie": (FLOATS, lambda x: jnp.argmax(jnp.where(x <= 2, x, 0))),
+    "NaN differs from itself": (FLOATS, lambda x: (x != x) + 2 * jnp.isfinite(x)),
+    "log1p near zero": (FLOATS, jnp.log1p),
+    "exp2": (FLOATS, jnp.exp2),
+    "bfloat16": (FLOATS.astype(jnp.bfloat16), lambda x: x.astype(jnp.float32)),
+    "division truncates": (INTEGERS, lambda x: lax.div(x, 2) ^ lax.rem(x, 4)),
+    "division floors": (INTEGERS, lambda x: x // 4 + x % 4),
+    "logical shift": (INTEGERS, lambda x: lax.shift_right_logical(x, 3) + (x >> 3) + (x << 1)),
+    "unsigned": (INTEGERS.view(np.uint32), lambda x: (x >> 4) + (x > jnp.uint32(2**31))),
+    "cumsum": (INTEGERS, jnp.cumsum),
+    "two axes": (INTEGERS, lambda x: jnp.sum(x[:, None] * iota(4), 1) + jnp.max(x[:, None] - x)),
+    "carries swap together": (INTEGERS, fibonacci),
+    "while": (INTEGERS, lambda x: lax.while_loop(lambda x: jnp.max(x) > 9, lambda x: x >> 1, x)),
+    "switch": (INTEGERS, lambda x: lax.switch(jnp.max(x) & 1, [abs, lambda x: ~x, lambda x: x], x)),
+    "threefry": (
+        INTEGERS.view(np.uint32),
+        lambda x: sum(threefry2x32_p.bind(jnp.uint32(7), jnp.uint32(2**32 - 1), x, ~x)),
+    ),
+}
+
+
+@pytest.mark.parametrize("implementation", ["triton"], indirect=True)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_triton_computes_what_jax_does(implementation, name):
+    values, function = FUNCTIONS[name]
+    actual, expected = mapped(function, values, implementation), jax.jit(function)(values)
+    if expected.dtype == jnp.float32:
+        np.testing.assert_allclose(actual, expected, rtol=2e-6)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+@only_kernels
+def test_accesses_out_of_range_are_filled_or_dropped(implementation):
+    def shift(values, out):
+        rows, columns = iota(4)[:, None], iota(8) - 1
+        store(out, rows, columns, value=load(values, rows - 1, columns + 1, fill=-5))
+
+    values = np.arange(15, dtype=np.int32).reshape(3, 5)
+    result = launch(
+        shift, values, out=jax.ShapeDtypeStruct((3, 5), jnp.int32), backend=implementation
+    )
+    assert result.tolist() == [[-5] * 5, [1, 2, 3, 4, -5], [6, 7, 8, 9, -5]]
+
+
+@only_kernels
+def test_nested_vmap_is_one_launch_that_copies_no_shared_operand(implementation):
+    def add(x, y, z, out):
+        row, column = pl.program_id(0), pl.program_id(1)
+        store(out, row, column, value=load(x, row) + load(y, column) + load(z))
+
+    out = jax.ShapeDtypeStruct((2, 3), jnp.int32)
+    one = functools.partial(launch, add, out=out, grid=(2, 3), backend=implementation)
+    grid = jax.vmap(jax.vmap(one, (1, None, None)), (None, 0, None))
+    x, y, z = np.arange(8).reshape(2, 4), 10 * np.arange(15).reshape(5, 3), np.int32(1000)
+    np.testing.assert_array_equal(grid(x, y, z), x.T[None, :, :, None] + y[:, None, None] + z)
+    text = jax.jit(grid).lower(x, y, z).as_text()
+    if implementation == "triton":
+        assert (text.count("custom_call"), text.count("broadcast")) == (1, 0)
+
+
+@pytest.mark.parametrize(("size", "wide"), [(2**29 - 1, False), (2**29, True)])
+def test_offsets_widen_where_an_array_reaches_two_gibibytes(size, wide):
+    values = jax.ShapeDtypeStruct((size,), jnp.float32)
+    program = lowered(first, values)
+    assert ("to(tl.int64)" in program.source) == wide
+
+
+def first(values):
+    def copy_first(values, out):
+        store(out, value=load(values, pl.program_id(0)))
+
+    return launch(
+        copy_first, values, out=jax.ShapeDtypeStruct((), jnp.float32), backend="interpret"
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: lax.sin(x), r"`sin` at .*test_lowering.py:\d+.*no Triton rule"),
+        (lambda x: x + lax.iota(jnp.float32, 3).sum(), r"`iota` at .*powers of two: \(3,\)"),
+        (lambda x: lax.scan(lambda c, x: (c, x + 1), 0, x)[1], "`scan` at .*use `fori_loop`"),
+    ],
+)
+def test_what_cannot_be_lowered_is_named_with_its_line(function, message):
+    with pytest.raises(LoweringError, match=message):
+        lowered(lambda x: mapped(function, x, "interpret"), FLOATS)

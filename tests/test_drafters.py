@@ -1,0 +1,78 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxspec import ModelDrafter, NGramDrafter, Sampling, generate
+from tests.toy import Trigram
+
+KEY = jax.random.key(0)
+
+
+@jax.jit
+def look_up(drafter, tokens, length):
+    return drafter.propose(KEY, (), tokens, length, Sampling())[0].tokens
+
+
+def ngram_drafts(text, **options):
+    padded = jnp.array(text + [-1] * (12 - len(text)))
+    return look_up(NGramDrafter(3, **options), padded, len(text)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "drafts"),
+    [
+        ([1], [-1, -1, -1]),
+        ([1, 2, 3], [-1, -1, -1]),
+        ([1, 2, 7, 8, 9, 2, 5, 1, 2], [7, 8, 9]),  # the longest match
+        ([2, 7, 8, 2, 5, 6, 9, 2], [5, 6, 9]),  # then the latest
+        ([4, 5, 4], [5, 4, 5]),  # a loop goes on
+    ],
+)
+def test_ngram_lookup(text, drafts):
+    assert ngram_drafts(text) == drafts
+
+
+@settings(max_examples=100)
+@given(text=st.lists(st.integers(0, 2), min_size=1, max_size=12))
+def test_ngram_lookup_equals_a_plain_search(text):
+    ends = [
+        end
+        for n in (3, 2)
+        for end in range(len(text) - 1, n - 1, -1)
+        if text[end - n : end] == text[-n:]
+    ]
+    expected = (text[ends[0] :] * 3)[:3] if ends else [-1] * 3
+    assert ngram_drafts(text, min_ngram=2, max_ngram=3) == expected
+
+
+@pytest.mark.parametrize("method", ["token", "target_only"])
+def test_a_model_that_drafts_for_itself_is_always_accepted(method):
+    model = Trigram.random(0, size=7)
+    result = generate(KEY, model, ModelDrafter(model, 3), [2], max_new_tokens=40, method=method)
+    assert (result.num_steps, result.num_accepted, result.mean_accepted_length) == (10, 30, 4)
+
+
+def test_an_argmax_drafter_ignores_the_temperature_and_claims_no_sampling():
+    model = Trigram.random(0, size=7)
+    drafter, tokens = ModelDrafter(model, 2, sampled=False), jnp.array([2, 5, -1, -1])
+    state = drafter.init(tokens[:2], jnp.int32(2), 4)
+    draft, _ = drafter.propose(KEY, state, tokens, jnp.int32(2), Sampling(temperature=100.0))
+    first = np.argmax(model.table[2, 5])
+    assert draft.tokens.tolist() == [first, np.argmax(model.table[5, first])]
+    assert draft.sampling is None
+
+
+def test_a_draft_model_that_gives_nan_only_costs_speed():
+    broken = Trigram(np.full((10, 10, 10), np.nan, np.float32))
+    result = generate(KEY, Trigram.counting(), ModelDrafter(broken), [0], max_new_tokens=4)
+    assert (result.tokens, result.num_accepted) == ([1, 2, 3, 4], 0)
+
+
+def test_bad_sizes_are_named():
+    with pytest.raises(ValueError, match="num_drafts must be an integer, 1 or more; got 0"):
+        ModelDrafter(Trigram.counting(), 0)
+    with pytest.raises(ValueError, match="max_ngram must be an integer, 3 or more; got 2"):
+        NGramDrafter(min_ngram=3, max_ngram=2)
