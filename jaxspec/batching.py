@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Int, PRNGKeyArray
 
 from jaxspec import checks
-from jaxspec.decoding import check_capacity, check_prompt, fitting_capacity
+from jaxspec.limits import check_capacity, check_prompt, fitting_capacity
 from jaxspec.protocols import Model
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.distribution import Sampling

@@ -36,7 +36,7 @@ def _verify(draft_size: int | None, key: Array, **options: Any) -> Any:
 def _verify_probs(key: Array, **options: Any) -> Any:
     probs, coins = (
         jnp.zeros((_DRAFTS + 1, _VOCAB), jnp.float32),
-        jax.random.uniform(key, _DRAFTS + 1),
+        jax.random.uniform(key, (_DRAFTS + 1,)),
     )
     return verify_probs(jnp.arange(_DRAFTS), probs, probs[1:], coins=coins, final_coin=0, **options)
 

@@ -14,7 +14,8 @@ from jaxtyping import Int, PRNGKeyArray
 from jaxspec import checks
 from jaxspec.drafters import NoDrafter
 from jaxspec.implementation import Implementation
-from jaxspec.prefill import check_rollback, prefill
+from jaxspec.limits import check_capacity, check_prompt, check_rollback, fitting_capacity
+from jaxspec.prefill import prefill
 from jaxspec.protocols import Drafter, Model
 from jaxspec.rules.chain import PADDING, Status, Verdict
 from jaxspec.rules.distribution import Sampling
@@ -170,7 +171,7 @@ def decode_step(
     # A drafter that samples with the target's own noise matches it more often.
     draft_key = state.key if method == "target_only" else draft_key
     draft, drafter_state = _or_none(drafter).propose(
-        draft_key, state.drafter, state.tokens, length, state.sampling
+        draft_key, state.drafter, state.tokens, length, state.sampling, implementation
     )
     drafts = checks.integers("the drafter's tokens", draft.tokens, ("K",))
     check_rollback("target", target, len(drafts))
@@ -196,33 +197,6 @@ def decode_step(
         implementation=implementation,
     )
     return _commit(state._replace(cache=cache, drafter=drafter_state), drafts, verdict)
-
-
-def fitting_capacity(target: Model, wanted: int) -> int:
-    return wanted if target.max_length is None else min(wanted, target.max_length)
-
-
-def check_capacity(target: Model, capacity: int | None, prompt_size: int) -> int:
-    capacity = checks.count("capacity", capacity, 1)
-    if capacity != fitting_capacity(target, capacity):
-        raise ValueError(
-            f"capacity must be at most the target's {target.max_length}; got {capacity}"
-        )
-    if not 0 < prompt_size <= capacity:
-        raise ValueError(f"prompt must have from 1 to {capacity} tokens; got {prompt_size}")
-    return capacity
-
-
-def check_prompt(
-    name: str, prompt: ArrayLike | Sequence[int], vocab_size: int, max_length: int | None
-) -> np.ndarray:
-    ids = checks.token_ids(name, prompt, vocab_size)
-    if max_length is not None and len(ids) >= max_length:
-        raise ValueError(
-            f"{name} is too long: it has {len(ids)} tokens, and the target holds "
-            f"{max_length}, output included"
-        )
-    return ids
 
 
 def _check_concrete_prompt(prompt: Any, length: Any, target: Model) -> None:

@@ -10,7 +10,8 @@ from jaxtyping import Int, PRNGKeyArray
 
 from jaxspec import checks
 from jaxspec.implementation import Implementation
-from jaxspec.prefill import check_rollback, prefill
+from jaxspec.limits import check_rollback, fitting_capacity
+from jaxspec.prefill import prefill
 from jaxspec.protocols import Draft, Model
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.distribution import Sampling
@@ -28,21 +29,19 @@ class ModelDrafter:
         model: The small model.
         num_drafts: Tokens to draft each step.
         sampled: Sample with the target's `Sampling`, or else take the argmax.
-        implementation: For its calls of `sample`.
     """
 
     model: Model
     num_drafts: int = dataclasses.field(default=4, metadata=_STATIC)
     _: dataclasses.KW_ONLY
     sampled: bool = dataclasses.field(default=True, metadata=_STATIC)
-    implementation: Implementation | None = dataclasses.field(default=None, metadata=_STATIC)
 
     def __post_init__(self) -> None:
         checks.count("num_drafts", self.num_drafts, 1)
 
     def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> Any:
         check_rollback("draft model", self.model, self.num_drafts)
-        return prefill(self.model, prompt, length, capacity)
+        return prefill(self.model, prompt, length, fitting_capacity(self.model, capacity))
 
     def propose(
         self,
@@ -51,13 +50,12 @@ class ModelDrafter:
         tokens: Int[Array, " capacity"],
         length: Int[Array, ""],
         sampling: Sampling,
+        implementation: Implementation | None = None,
     ) -> tuple[Draft, Any]:
         drawn_by = sampling if self.sampled else Sampling(temperature=0.0)
 
         def choose(logits: Array, position: Array) -> Array:
-            return sample(
-                key, logits, drawn_by, position=position, implementation=self.implementation
-            )
+            return sample(key, logits, drawn_by, position=position, implementation=implementation)
 
         def draft_next(carry: tuple[Array, Any], position: Array) -> tuple[Any, Any]:
             token, cache = carry
@@ -75,6 +73,9 @@ class ModelDrafter:
         positions = length + jnp.arange(1, self.num_drafts, dtype=jnp.int32)
         (_, cache), (rest, rest_logits) = lax.scan(draft_next, (first, cache), positions)
         drafts = jnp.concatenate([first[None], rest])
+        if self.model.max_length is not None:  # it may hold fewer tokens than the target
+            fits = length + jnp.arange(self.num_drafts) <= self.model.max_length
+            drafts = jnp.where(fits, drafts, PADDING)
         logits = jnp.concatenate([first_logits, rest_logits])
         return Draft(drafts, logits, sampling if self.sampled else None), cache
 
@@ -117,6 +118,7 @@ class NGramDrafter:
         tokens: Int[Array, " capacity"],
         length: Int[Array, ""],
         sampling: Sampling,
+        implementation: Implementation | None = None,
     ) -> tuple[Draft, tuple[()]]:
         ends, back = jnp.arange(len(tokens)), 1 + jnp.arange(self.max_ngram)[:, None]
         agrees = (tokens[ends - back] == tokens[length - back]) & (ends >= back) & (ends < length)
@@ -142,5 +144,6 @@ class NoDrafter:
         tokens: Int[Array, " capacity"],
         length: Int[Array, ""],
         sampling: Sampling,
+        implementation: Implementation | None = None,
     ) -> tuple[Draft, tuple[()]]:
         return Draft(jnp.zeros(0, jnp.int32)), state

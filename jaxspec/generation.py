@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 from jaxtyping import Int, PRNGKeyArray
 from tqdm.auto import tqdm
 
@@ -112,6 +113,10 @@ def generate(
     )
     # Flattening a large model takes milliseconds, so it is done once.
     weights, structure = jax.tree.flatten((target, drafter))
+    if opaque := [leaf for leaf in weights if not isinstance(leaf, ArrayLike)]:
+        raise TypeError(
+            f"the target and the drafter must be pytrees of arrays; got a {type(opaque[0])}"
+        )
     weights = jax.device_put(weights)
     advance = functools.partial(
         _advance, structure, weights, method=method, implementation=implementation

@@ -1,4 +1,4 @@
-"""Reading a prompt into a model's cache, and what a model must allow for speculation."""
+"""Reading a prompt into a model's cache."""
 
 from typing import Any
 
@@ -23,11 +23,3 @@ def prefill(model: Model, prompt: Int[Array, " P"], length: Int[Array, ""], capa
         return model.extend(cache, chunks[number], start, num_valid=num_valid, last_only=True)[1]
 
     return lax.fori_loop(0, len(chunks), read_chunk, model.init_cache(capacity))
-
-
-def check_rollback(role: str, model: Model, needed: int) -> None:
-    if model.max_rollback is not None and model.max_rollback < needed:
-        raise ValueError(
-            f"the {role} must roll back {needed} tokens, but its max_rollback is "
-            f"{model.max_rollback}; draft fewer tokens"
-        )

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from jaxspec.implementation import Implementation
 from jaxspec.rules.distribution import Sampling
 
 
@@ -82,5 +83,6 @@ class Drafter(Protocol):
         tokens: Int[Array, " capacity"],
         length: Int[Array, ""],
         sampling: Sampling,
+        implementation: Implementation | None = None,
     ) -> tuple[Draft, Any]:
-        """Drafts what follows `tokens[:length]`, given the target's `sampling`."""
+        """Drafts what follows `tokens[:length]`, given the caller's settings."""

@@ -4,6 +4,7 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
+import jax
 import pytest
 
 from tests.support import HAS_GPU
@@ -37,5 +38,8 @@ def implementation(request, monkeypatch):
 
 
 def pytest_runtest_setup(item):
+    # On a CPU most tests spend their time compiling; those with real weights, running.
+    tiny = not (HAS_GPU or item.get_closest_marker("hub"))
+    jax.config.update("jax_disable_most_optimizations", tiny)
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

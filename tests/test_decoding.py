@@ -30,7 +30,7 @@ def assert_exact(implementation, target, drafter, **settings):
 class TestWholeTextsHaveTheTargetsDistribution:
     @pytest.mark.parametrize("settings", [{"temperature": 1.3}, {"temperature": 0.8, "top_p": 0.8}])
     def test_with_a_sampled_drafter(self, implementation, settings):
-        drafter = ModelDrafter(Trigram.random(1), 2, implementation="xla")
+        drafter = ModelDrafter(Trigram.random(1), 2)
         assert_exact(implementation, Trigram.random(0), drafter, **settings)
 
     def test_with_ngrams(self, implementation):

@@ -71,6 +71,12 @@ def test_a_draft_model_that_gives_nan_only_costs_speed():
     assert (result.tokens, result.num_accepted) == ([1, 2, 3, 4], 0)
 
 
+def test_a_draft_model_with_a_shorter_context_stops_drafting():
+    drafter = ModelDrafter(Trigram.counting(max_length=4), 2)
+    result = generate(KEY, Trigram.counting(), drafter, [0], max_new_tokens=9)
+    assert (result.tokens, result.num_drafted, result.num_accepted) == ([*range(1, 10)], 3, 3)
+
+
 def test_bad_sizes_are_named():
     with pytest.raises(ValueError, match="num_drafts must be an integer, 1 or more; got 0"):
         ModelDrafter(Trigram.counting(), 0)

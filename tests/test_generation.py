@@ -71,6 +71,12 @@ def test_one_key_gives_equal_prompts_different_texts():
     assert first.tokens != second.tokens
 
 
+def test_the_callers_arrays_survive_donation():
+    keys, sampling = jax.random.split(KEY), Sampling(jnp.ones(2))
+    runs = [generate(keys, TARGET, None, [[1], [1]], sampling=sampling) for _ in range(2)]
+    assert runs[0] == runs[1]
+
+
 def test_the_targets_own_limits_are_the_defaults():
     target = Trigram.counting(max_length=6, stop_tokens=(3,))
     stopped = generate(KEY, target, NGramDrafter(), [0])
@@ -137,6 +143,7 @@ def test_64_bit_mode_changes_nothing():
         ({"stop_tokens": [10]}, "stop_tokens must hold ids from 0 to 9; got 10"),
         ({"sampling": Sampling(jnp.ones(3))}, r"temperature must be a scalar or have shape \(2,\)"),
         ({"key": jax.random.split(KEY, 3)}, r"key must have shape \[2\]; got \[3\]"),
+        ({"drafter": object()}, "must be pytrees of arrays; got a <class 'object'>"),
         ({"method": "block"}, "method must be one of"),
     ],
 )

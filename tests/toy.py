@@ -74,5 +74,5 @@ class Fixed:
     def init(self, prompt, length, capacity):
         return ()
 
-    def propose(self, key, state, tokens, length, sampling):
+    def propose(self, key, state, tokens, length, sampling, implementation):
         return Draft(self.tokens, self.logits, None if self.logits is None else sampling), state

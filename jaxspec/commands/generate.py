@@ -9,9 +9,10 @@ from typing import get_args
 import jax
 
 from jaxspec import checks
-from jaxspec.decoding import Finish, check_prompt
+from jaxspec.decoding import Finish
 from jaxspec.drafters import ModelDrafter, NGramDrafter
 from jaxspec.generation import Generation, generate
+from jaxspec.limits import check_prompt
 from jaxspec.protocols import Drafter
 from jaxspec.rules.distribution import Sampling
 from jaxspec.verification import Method

@@ -24,7 +24,8 @@ class _SlowDownloadBar(tqdm):
     """Stays hidden while files come from the cache."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 2, "leave": False, "disable": None})
+        kwargs.update(delay=2, leave=False, disable=None)
+        super().__init__(*args, **kwargs)
 
 
 def fetch(source: Source, *patterns: str) -> Path:
