@@ -15,6 +15,11 @@ FLOAT_NAMES = ("float32", "bfloat16", "float16")
 Shape = tuple[int | str, ...]
 
 
+def is_traced(value: Any) -> bool:
+    """Whether any part of `value`, which may be a list, is known only at run time."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
 def floats(name: str, value: ArrayLike | Sequence[Any], shape: Shape) -> Array:
     array = _shaped(name, jnp.asarray(value), shape)
     if array.dtype.name not in FLOAT_NAMES:

@@ -110,7 +110,7 @@ def init(
     """
     _check_concrete_prompt(prompt, prompt_length, target)
     prompt = checks.integers("prompt", prompt, ("P",))
-    if not isinstance(max_new_tokens, jax.core.Tracer):
+    if not checks.is_traced(max_new_tokens):
         max_new_tokens = checks.count("max_new_tokens", np.asarray(max_new_tokens)[()], 0)
         if capacity is None:
             capacity = fitting_capacity(target, len(prompt) + max_new_tokens)
@@ -155,7 +155,7 @@ def decode_step(
 ) -> tuple[State, Info]:
     """Drafts, calls the target once, verifies, and commits from one to K + 1 tokens.
 
-    The step is pure, and leaves a finished sequence as it is. For a batch, loop over
+    The step is pure, and adds nothing to a finished sequence. For a batch, loop over
     `vmap(decode_step)`: `vmap` of a `while_loop` would copy the caches at every step.
 
     Args:
@@ -175,7 +175,7 @@ def decode_step(
     )
     drafts = checks.integers("the drafter's tokens", draft.tokens, ("K",))
     check_rollback("target", target, len(drafts))
-    method = choose_method(method, "a sampled draft", draft.sampling is not None)
+    method = choose_method(method, "Draft.sampling", draft.sampling is not None)
 
     nodes = jnp.concatenate([state.tokens[length - 1][None], drafts])
     logits, cache = target.extend(
@@ -200,7 +200,7 @@ def decode_step(
 
 
 def _check_concrete_prompt(prompt: Any, length: Any, target: Model) -> None:
-    if not any(isinstance(value, jax.core.Tracer) for value in (prompt, length)):
+    if not checks.is_traced((prompt, length)):
         real = prompt if length is None else prompt[: max(int(length), 0)]
         check_prompt("prompt", real, target.vocab_size, target.max_length)
 

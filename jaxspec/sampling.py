@@ -109,7 +109,7 @@ def may_filter(logits: Array, *samplings: Sampling) -> bool:
     """
     fields = [field for s in samplings for field in ((s.top_k, 0), (s.top_p, 1), (s.min_p, 0))]
     off = all(isinstance(value, int | float) and value == default for value, default in fields)
-    return not (off and isinstance(logits, jax.core.Tracer))
+    return not (off and checks.is_traced(logits))
 
 
 @functools.partial(jax.jit, static_argnames=("filtered", "implementation"))

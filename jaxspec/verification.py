@@ -106,8 +106,8 @@ def choose_method(method: Method, name: str, has_distribution: bool) -> Method:
         return "token" if has_distribution else "target_only"
     if method == "token" and not has_distribution:
         raise ValueError(
-            f'method="token" is exact only with {name}, the distribution that the drafts were '
-            'sampled from; got none. Use method="target_only" for drafts that were not sampled.'
+            f'method="token" needs {name}, to know how the drafts were sampled; got none. '
+            'Use method="target_only" for drafts that were not sampled.'
         )
     return method
 
@@ -123,7 +123,7 @@ def take(values: Array, *index: Array, fill: int = 0) -> Array:
 
 
 def _check_one_to_one(draft_vocab: ArrayLike) -> None:
-    if not isinstance(draft_vocab, jax.core.Tracer) and np.ndim(draft_vocab) == 1:
+    if not checks.is_traced(draft_vocab) and np.ndim(draft_vocab) == 1:
         ids, counts = np.unique(np.asarray(draft_vocab), return_counts=True)
         if wrong := ids[(counts > 1) | (ids < 0)].tolist():
             raise ValueError(f"draft_vocab must hold distinct ids, 0 or more; got {wrong[0]}")

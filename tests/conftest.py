@@ -5,6 +5,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
 import jax
+import jaxtyping
 import pytest
 
 from tests.support import HAS_GPU
@@ -18,6 +19,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
 hypothesis.settings.load_profile("quick")
+
+# Shape annotations are enforced below the layer that checks its own arguments.
+jaxtyping.install_import_hook(
+    ["jaxspec.rules.chain", "jaxspec.rules.noise", "jaxspec.models.llama"],
+    "beartype.beartype",
+)
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

@@ -135,5 +135,5 @@ def test_a_plain_walk_agrees(implementation, seed):
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"coins must have shape \[2\]; got \[1\]"):
         run(None, [0], [[1], [1]], None, [0], 0)
-    with pytest.raises(ValueError, match="exact only with draft_probs"):
+    with pytest.raises(ValueError, match="needs draft_probs"):
         verify_probs([0], np.ones((2, 1)), coins=[0, 0], final_coin=0, method="token")

@@ -125,6 +125,11 @@ def test_prompts_known_only_at_run_time():
     assert states.tokens.tolist() == [[3, 4, -1, -1], [3, 4, 5, -1], [3, 99, -1, -1], [-1] * 4]
 
 
+def test_a_list_of_traced_tokens_is_a_prompt():
+    state = jax.jit(lambda prompt: init(KEY, COUNTER, None, prompt, max_new_tokens=1))([3, 4])
+    assert state.tokens.tolist() == [3, 4, -1]
+
+
 @pytest.mark.parametrize("length", [1, 512, 513, 514, 1100])
 def test_a_long_prompt_is_read_in_chunks(length):
     prompt = np.arange(1100) % 9 + 1
@@ -160,5 +165,5 @@ def test_pairings_that_would_be_wrong_are_refused():
     state = init(KEY, target, drafter, [0], max_new_tokens=4)
     with pytest.raises(ValueError, match="target must roll back 4 tokens"):
         decode_step(target, drafter, state)
-    with pytest.raises(ValueError, match="exact only with a sampled draft"):
+    with pytest.raises(ValueError, match=r"needs Draft\.sampling"):
         decode_step(COUNTER, drafter, state, method="token")

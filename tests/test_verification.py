@@ -230,6 +230,12 @@ class TestChains:
 
         chex.assert_trees_all_equal(run(implementation), run("xla"))
 
+    # The Pallas interpreter raises on an empty grid.
+    @pytest.mark.parametrize("implementation", ["xla", "triton"], indirect=True)
+    def test_an_empty_batch(self, implementation):
+        run = jax.vmap(functools.partial(verify, KEY, implementation=implementation))
+        assert run(np.zeros((0, 2), int), np.zeros((0, 3, 5))).tokens.shape == (0, 3)
+
     @both_methods
     def test_64_bit_mode_changes_nothing(self, implementation, method):
         case = random_case(2, size=600)
@@ -304,7 +310,7 @@ class TestBadInput:
             ({"draft_tokens": [0.0]}, "draft_tokens must hold integers; got float32"),
             ({"draft_tokens": [0, 1]}, r"target_logits must have shape \[3, vocab\]; got \[2, 5\]"),
             ({"draft_logits": np.zeros((2, 5))}, r"draft_logits must have shape \[1, draft_vocab"),
-            ({"method": "token"}, "exact only with draft_logits"),
+            ({"method": "token"}, "needs draft_logits"),
             ({"method": "argmax"}, "method must be one of 'auto', .*; got 'argmax'"),
             ({"draft_vocab": [1, 1]}, "draft_vocab must hold distinct ids"),
             (

@@ -58,6 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     prompt = (tokenizer.encode if plain else tokenizer.chat)(arguments.prompt)
     check_prompt("the prompt", prompt, config.vocab_size, config.max_length)
 
+    if sys.stderr.isatty():
+        print("Loading and compiling...", file=sys.stderr)
     draft = arguments.draft or (DEFAULT_DRAFT if arguments.target == DEFAULT_TARGET else "ngram")
     drafter: Drafter | None = None
     if draft == "ngram":

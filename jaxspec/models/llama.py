@@ -146,8 +146,8 @@ class Llama(nnx.Module):
         return self.config.stop_tokens
 
     def __call__(self, tokens: Int[ArrayLike, " T"] | Sequence[int]) -> Float[Array, "T vocab"]:
-        """The logits of the token after each of `tokens`."""
-        if not isinstance(tokens, jax.core.Tracer):
+        """The logits of the token after each of `tokens`. Traced ids are clamped."""
+        if not checks.is_traced(tokens):
             checks.token_ids("tokens", tokens, self.vocab_size)
         tokens = checks.integers("tokens", tokens, ("T",))
         return self.extend(self.init_cache(len(tokens)), tokens, 0)[0]

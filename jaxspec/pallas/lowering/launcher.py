@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.experimental import pallas as pl
@@ -53,7 +54,10 @@ def launch(
 def _batchable(call: JaxprEqn, batch: tuple[BatchAxis, ...]) -> Callable[..., list[Array]]:
     @custom_vmap
     def run(*inputs: Array) -> list[Array]:
-        return run_program(Program.from_call(call, batch), inputs)
+        program = Program.from_call(call, batch)
+        if not program.grid_size:  # an empty batch, which a GPU refuses to launch
+            return [jnp.zeros(out.shape, out.dtype) for out in program.outputs]
+        return run_program(program, inputs)
 
     @run.def_vmap
     def _(size: int, mapped: list[bool], *inputs: Array) -> tuple[list[Array], list[bool]]:
