@@ -57,11 +57,12 @@ def fixed_draft(
     sampling=Sampling(),
     draft_sampling=Sampling(),
     method="token",
+    count=4000,
 ):
     arrays = token, logits_of([p, p]), draft_logits, None if ids is None else np.array(ids)
     samplings = sampling.broadcast(), draft_sampling.broadcast()
     method = "auto" if draft_logits is None else method
-    return trials(one_round, implementation, *arrays, *samplings, method=method)
+    return trials(one_round, implementation, *arrays, *samplings, method=method, count=count)
 
 
 def first_tokens(implementation, p, q, **options):
@@ -76,8 +77,10 @@ def assert_rate(outcomes, rate):
 class TestDistribution:
     @both_methods
     def test_drafting_and_verifying_may_share_a_key(self, implementation, method):
-        verdicts = first_tokens(implementation, [0.1, 0.6, 0.3], [0.6, 0.3, 0.1], method=method)
-        assert_distributed(verdicts.tokens[:, 0], [0.1, 0.6, 0.3])
+        # Shared noise would move only 3% of the mass, so this takes more trials.
+        p, q = [0.1, 0.6, 0.3], [0.6, 0.3, 0.1]
+        verdicts = first_tokens(implementation, p, q, method=method, count=16_000)
+        assert_distributed(verdicts.tokens[:, 0], p)
 
     @pytest.mark.parametrize("p", [[0.6, 0.4, 0], [0.5, 0.25, 0.25]])
     @pytest.mark.parametrize("with_logits", [False, True])
