@@ -95,13 +95,12 @@ class TestDistribution:
         assert_distributed(verdicts.tokens[verdicts.num_accepted == 0, 0], [0, 0.6, 0.4])
 
     def test_the_residual_is_found_in_blocks_that_the_target_does_not_favour(self, implementation):
-        ids = 512 * np.arange(20) + 7
-        p = np.r_[np.full(16, 0.06), 0.004, 0.008, 0.012, 0.016]
-        q = np.r_[np.full(16, 0.06), 0.04, 0, 0, 0]
+        # The blocks that are read first hold a little of the residual; eight unlikely ones, most.
+        ids = 512 * np.arange(41) + 7
+        p, q = np.repeat([[0.03, 0.005, 0], [0.029, 0, 0.072]], [32, 8, 1], axis=1)
         draft = logits_of([np.bincount(ids, q)])
-        verdicts = fixed_draft(implementation, ids[16], np.bincount(ids, p), draft)
-        resampled = verdicts.tokens[verdicts.num_accepted == 0, 0]
-        assert_distributed(resampled, np.bincount(ids[17:], p[17:]))
+        verdicts = fixed_draft(implementation, ids[40], np.bincount(ids, p), draft, count=1000)
+        assert_distributed(verdicts.tokens[:, 0], np.bincount(ids, np.maximum(p - q, 0)))
 
     def test_the_drafts_filters_shape_its_probabilities(self, implementation):
         p = [0.5, 0.3, 0.2]
