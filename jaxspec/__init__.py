@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from jaxspec import fp8
 from jaxspec.coin_verification import verify_probs
 from jaxspec.decoding import Finish, Info, State, decode_step, init
 from jaxspec.drafters import ModelDrafter, NGramDrafter
@@ -29,6 +30,7 @@ __all__ = [
     "Verdict",
     "decode_step",
     "default_implementation",
+    "fp8",
     "generate",
     "init",
     "probabilities",

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec import fp8
 from jaxspec.coin_verification import verify_probs
 from jaxspec.pallas.lowering import Program, programs_in
 from jaxspec.rules.distribution import Sampling
@@ -41,6 +42,11 @@ def _verify_probs(key: Array, **options: Any) -> Any:
     return verify_probs(jnp.arange(_DRAFTS), probs, probs[1:], coins=coins, final_coin=0, **options)
 
 
+def _quantize(chip: str, key: Array, **options: Any) -> Any:
+    values = jax.random.normal(key, (64, 512), jnp.bfloat16)
+    return fp8.quantize(values, fp8.resolve(chip), group_size=64, power_of_two=True, **options)
+
+
 OPERATIONS: dict[str, dict[str, Example]] = {
     "sample": {"filtered": _sample},
     "verify": {
@@ -51,6 +57,10 @@ OPERATIONS: dict[str, dict[str, Example]] = {
     "verify_probs": {
         "target_only": functools.partial(_verify_probs, method="target_only"),
         "token": _verify_probs,
+    },
+    "fp8.quantize": {
+        "fn": functools.partial(_quantize, "sm_90"),
+        "fnuz": functools.partial(_quantize, "gfx942"),
     },
 }
 

@@ -8,6 +8,7 @@ import warnings
 
 import jax
 
+from jaxspec import fp8
 from jaxspec.catalogue import OPERATIONS, programs
 from jaxspec.implementation import default_implementation, triton_problem
 
@@ -28,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = jax.devices()[0]
     capability = getattr(device, "compute_capability", None)
     _show("device", device.device_kind + (f" ({capability})" if capability else ""))
+    _show("FP8", _fp8_format())
     for package in ("jaxspec-llm", "jax", "triton", "jax-triton"):
         _show(package, _version(package))
     _show("Triton launch", f"no: {problem}" if (problem := triton_problem()) else "works")
@@ -56,6 +58,14 @@ def _architecture(name: str) -> str:
     if not re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}", name):
         raise argparse.ArgumentTypeError(f"expected a name like sm_90 or gfx942; got {name!r}")
     return name
+
+
+def _fp8_format() -> str:
+    try:
+        fmt = fp8.resolve()
+    except ValueError as error:
+        return str(error)
+    return f"{fmt.dtype}, up to {fmt.max:g}, {'native' if fmt.native else 'not native'}"
 
 
 def _version(package: str) -> str:

@@ -15,3 +15,4 @@ SURVEY = Size(tile=8192, num_warps=4)
 DRAW_WARPS = 4
 TOKEN = Size(tile=4096, num_warps=8)
 PROBS = Size(tile=4096, num_warps=4)
+QUANTIZE = Size(tile=2048, num_warps=4)

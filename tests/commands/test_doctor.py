@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxspec import default_implementation
+from jaxspec import default_implementation, fp8
 from jaxspec.__main__ import main
 
 
@@ -9,6 +9,7 @@ def test_it_shows_the_device_and_each_operation(capsys):
     assert main(["doctor"]) == 0
     shown = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
     assert jax.devices()[0].device_kind in shown["device"]
+    assert shown["FP8"].startswith(f"{fp8.resolve().dtype}, up to")
     assert {shown[name] for name in ("sample", "verify", "verify_probs")} == {
         default_implementation()
     }

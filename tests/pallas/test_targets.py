@@ -33,6 +33,11 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
     result = python("-m", "tests.pallas.lower_for_gpu", platform, mark, JAX_PLATFORMS="cpu")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == {
-        "launches": {"sample": [3], "verify": [3, 2, 3], "verify_probs": [2, 2]},
+        "launches": {
+            "sample": [3],
+            "verify": [3, 2, 3],
+            "verify_probs": [2, 2],
+            "fp8.quantize": [1, 1],
+        },
         "binaries_name_the_chip": True,
     }

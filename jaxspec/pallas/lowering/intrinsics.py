@@ -1,4 +1,4 @@
-"""What kernels need and Pallas lacks: loads and stores that cannot leave their array.
+"""What kernels need and Pallas lacks: accesses that stay in bounds, and exact division.
 
 An intrinsic is a named `jax.jit` function. The Pallas interpreter runs its body; the
 lowering sees its name and emits the Triton form instead.
@@ -46,6 +46,14 @@ def _address(
     for axis, size in zip(indices, ref.shape, strict=True):
         mask &= (axis >= 0) & (axis < size)
     return indices, mask
+
+
+@jax.jit
+def exact_divide(x: Array, y: Array) -> Array:
+    """Correctly rounded float32 division; `/` may be two steps of rounding off."""
+    # XLA approximates, or multiplies by a reciprocal; in float64 neither reaches float32's bits.
+    with jax.enable_x64(True):
+        return (x.astype(jnp.float64) / y.astype(jnp.float64)).astype(jnp.float32)
 
 
 @jax.jit

@@ -174,6 +174,7 @@ PRIMITIVES: dict[str, Rule] = {
 }
 
 INTRINSICS: dict[str, Rule] = {
+    "exact_divide": _call("tl.div_rn"),
     "masked_load": _masked_load,
     "masked_store": _masked_store,
 }

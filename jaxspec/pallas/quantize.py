@@ -1,0 +1,44 @@
+"""Quantises groups of values to FP8."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float
+
+from jaxspec.pallas import sizes
+from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, store
+from jaxspec.rules.e4m3 import encode, scale_groups
+
+
+def quantize_groups(
+    x: Float[Array, "groups width"],
+    dtype: np.dtype,
+    bound: float,
+    power_of_two: bool,
+    *,
+    backend: Backend,
+) -> tuple[Float[Array, "groups width"], Float[Array, " groups"]]:
+    per_program = max(sizes.QUANTIZE.tile // pl.next_power_of_2(x.shape[1]), 1)
+
+    def _quantize_tile(values: Ref, out: tuple[Ref, Ref]) -> None:
+        groups = pl.program_id(0) * per_program + iota(per_program)
+        places = groups[:, None], iota(values.shape[1])
+        tile = load(values, *places).astype(jnp.float32)
+        scaled, scales = scale_groups(tile, bound, power_of_two)
+        store(out[0], *places, value=encode(scaled, dtype))
+        store(out[1], groups, value=scales)
+
+    codes, scales = launch(
+        _quantize_tile,
+        x,
+        out=(
+            jax.ShapeDtypeStruct(x.shape, jnp.uint8),
+            jax.ShapeDtypeStruct((len(x),), jnp.float32),
+        ),
+        grid=(pl.cdiv(len(x), per_program),),
+        num_warps=sizes.QUANTIZE.num_warps,
+        backend=backend,
+    )
+    return lax.bitcast_convert_type(codes, dtype), scales
