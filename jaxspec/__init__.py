@@ -12,7 +12,13 @@ from jaxspec.implementation import default_implementation
 from jaxspec.protocols import Draft, Drafter, Model
 from jaxspec.rules.chain import Status, Verdict
 from jaxspec.rules.distribution import Sampling
+from jaxspec.rules.rotation import IndexRope
 from jaxspec.sampling import probabilities, sample
+from jaxspec.sparse.attention import sparse_attention
+from jaxspec.sparse.cache import IndexCache
+from jaxspec.sparse.scores import index_scores
+from jaxspec.sparse.selection import index_top_k, top_k_indices
+from jaxspec.sparse.writing import prepare_index_queries, write_index_keys
 from jaxspec.verification import verify
 
 __all__ = [
@@ -20,6 +26,8 @@ __all__ = [
     "Drafter",
     "Finish",
     "Generation",
+    "IndexCache",
+    "IndexRope",
     "Info",
     "Model",
     "ModelDrafter",
@@ -32,11 +40,17 @@ __all__ = [
     "default_implementation",
     "fp8",
     "generate",
+    "index_scores",
+    "index_top_k",
     "init",
+    "prepare_index_queries",
     "probabilities",
     "sample",
+    "sparse_attention",
+    "top_k_indices",
     "verify",
     "verify_probs",
+    "write_index_keys",
 ]
 
 

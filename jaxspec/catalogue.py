@@ -8,12 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspec import fp8
-from jaxspec.coin_verification import verify_probs
+from jaxspec import (
+    IndexCache,
+    IndexRope,
+    Sampling,
+    devices,
+    fp8,
+    index_top_k,
+    sample,
+    sparse_attention,
+    verify,
+    verify_probs,
+    write_index_keys,
+)
 from jaxspec.pallas.lowering import Program, programs_in
-from jaxspec.rules.distribution import Sampling
-from jaxspec.sampling import sample
-from jaxspec.verification import verify
 
 _VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 8
 
@@ -42,9 +50,29 @@ def _verify_probs(key: Array, **options: Any) -> Any:
     return verify_probs(jnp.arange(_DRAFTS), probs, probs[1:], coins=coins, final_coin=0, **options)
 
 
-def _quantize(chip: str, key: Array, **options: Any) -> Any:
+def _quantize(key: Array, **options: Any) -> Any:
     values = jax.random.normal(key, (64, 512), jnp.bfloat16)
-    return fp8.quantize(values, fp8.resolve(chip), group_size=64, power_of_two=True, **options)
+    return fp8.quantize(values, group_size=64, power_of_two=True, **options)
+
+
+def _write_index_keys(key: Array, **options: Any) -> Any:
+    keys, places = jax.random.normal(key, (4, 128), jnp.bfloat16), jnp.arange(4)
+    rope = IndexRope(jnp.ones(32), "v4")
+    return write_index_keys(IndexCache.empty(8), keys, places, places, rope, **options)
+
+
+def _index_top_k(key: Array, **options: Any) -> Any:
+    # Past 2 GiB, so that offsets are 64 bits wide.
+    cache, weights = IndexCache.empty(300_000), jax.random.normal(key, (4, 64))
+    q = jnp.zeros((4, 64, 128), cache.codes.dtype)
+    return index_top_k(q, weights, cache, jnp.arange(512), jnp.arange(4), 512, **options)
+
+
+def _sparse_attention(quantized: bool, key: Array, **options: Any) -> Any:
+    q = jax.random.normal(key, (4, 64, 512 if quantized else 576), jnp.bfloat16)
+    pool = jnp.zeros((4096, q.shape[2]), fp8.resolve().dtype if quantized else q.dtype)
+    options["pool_scales"] = jnp.ones((4096, 8)) if quantized else None
+    return sparse_attention(q, pool, jnp.zeros((4, 640), int), scale=1, value_dim=512, **options)
 
 
 OPERATIONS: dict[str, dict[str, Example]] = {
@@ -58,23 +86,24 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "target_only": functools.partial(_verify_probs, method="target_only"),
         "token": _verify_probs,
     },
-    "fp8.quantize": {
-        "fn": functools.partial(_quantize, "sm_90"),
-        "fnuz": functools.partial(_quantize, "gfx942"),
+    "fp8.quantize": {"groups": _quantize},
+    "write_index_keys": {"V4": _write_index_keys},
+    "index_top_k": {"four queries": _index_top_k},
+    "sparse_attention": {
+        "bfloat16, V3.2": functools.partial(_sparse_attention, False),
+        "FP8, V4": functools.partial(_sparse_attention, True),
     },
 }
 
 
 @functools.cache
-def programs() -> list[tuple[str, Program]]:
-    """The Triton program of each launch that the examples make, with the example's name."""
-    key = jax.random.key(0)
-    return [
-        (f"{operation} ({variant})", program)
-        for operation, examples in OPERATIONS.items()
-        for variant, example in examples.items()
-        for program in programs_in(
-            jax.make_jaxpr(functools.partial(example, implementation="interpret"))(key).jaxpr,
-            _BATCH,
-        )
-    ]
+def programs(architecture: str) -> list[tuple[str, Program]]:
+    """The Triton program of each launch that the examples make on a chip, with its example."""
+    found = []
+    with devices.assume(architecture):
+        for operation, examples in OPERATIONS.items():
+            for variant, example in examples.items():
+                trace = jax.make_jaxpr(functools.partial(example, implementation="interpret"))
+                launches = programs_in(trace(jax.random.key(0)).jaxpr, _BATCH)
+                found += [(f"{operation} ({variant})", program) for program in launches]
+    return found

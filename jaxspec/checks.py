@@ -30,6 +30,18 @@ def floats(name: str, value: ArrayLike | Sequence[Any], shape: Shape) -> Array:
     return lax.stop_gradient(array)
 
 
+def operand(
+    name: str, value: ArrayLike, shape: Shape, dtypes: Sequence[str] = FLOAT_NAMES
+) -> Array:
+    """Floats with no empty axis, through which a gradient may flow."""
+    array = _shaped(name, jnp.asarray(value), shape)
+    if array.dtype.name not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(dtypes)}; got {array.dtype}")
+    if not array.size:
+        raise ValueError(f"{name} must not be empty; got shape {list(array.shape)}")
+    return array
+
+
 def integers(name: str, value: ArrayLike | Sequence[Any], shape: Shape) -> Array:
     if isinstance(value, int | np.integer | np.ndarray) and np.asarray(value).dtype.kind in "iu":
         value = _saturate(np.asarray(value))  # before JAX wraps 64 bits into 32

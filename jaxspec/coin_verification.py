@@ -13,7 +13,8 @@ from jaxspec.implementation import Implementation, run
 from jaxspec.pallas import verify_probs as kernels
 from jaxspec.rules.chain import PADDING, Verdict, first_past, residual, stop_by_ratio
 from jaxspec.rules.drafts import Chain
-from jaxspec.verification import Method, at_least_one_row, choose_method, take
+from jaxspec.rules.indexing import take
+from jaxspec.verification import Method, at_least_one_row, choose_method
 
 
 def verify_probs(

@@ -4,10 +4,10 @@ import functools
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 import jax
-from jax import lax
+from jax import Array, lax
 
 from jaxspec import checks
 from jaxspec.pallas import probe
@@ -58,6 +58,42 @@ def run[T](
             'or pass implementation="xla" or "interpret".'
         )
     return kernels(implementation)
+
+
+def run_differentiably(
+    implementation: Implementation | None,
+    definition: Callable[..., Array],
+    kernels: Callable[..., Array],
+    *arguments: Any,
+) -> Array:
+    """Like `run`, for functions of `arguments`. Under `grad` the definition runs instead."""
+
+    @jax.custom_jvp
+    def operation(*arguments: Any) -> Array:
+        return run(
+            implementation,
+            lambda: definition(*arguments),
+            lambda backend: kernels(*arguments, backend=backend),
+        )
+
+    operation.defjvp(functools.partial(jax.jvp, definition))
+    return operation(*arguments)
+
+
+def without_gradient(
+    action: str, static_argnums: tuple[int, ...]
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Jits a function that rounds, and makes differentiating it an error and not a silent zero."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(f"{action} has no gradient; pass its inputs through jax.lax.stop_gradient")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        guarded = jax.custom_jvp(function, nondiff_argnums=static_argnums)
+        guarded.defjvp(refuse)
+        return jax.jit(guarded, static_argnums=static_argnums)
+
+    return decorate
 
 
 @functools.cache

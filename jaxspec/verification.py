@@ -17,6 +17,7 @@ from jaxspec.pallas.survey import Rows
 from jaxspec.rules.chain import PADDING, Verdict, residual, stop_by_match, stop_by_ratio
 from jaxspec.rules.distribution import Sampling
 from jaxspec.rules.drafts import Drafts
+from jaxspec.rules.indexing import take
 from jaxspec.rules.noise import Noise, Stream, key_words
 from jaxspec.sampling import all_probs, draw, draw_rows, may_filter, scalar_sampling
 
@@ -115,11 +116,6 @@ def choose_method(method: Method, name: str, has_distribution: bool) -> Method:
 def at_least_one_row(array: Array, fill: int) -> Array:
     """Kernels take no empty operands, so no drafts become one draft of padding."""
     return array if len(array) else jnp.full((1, *array.shape[1:]), fill, array.dtype)
-
-
-def take(values: Array, *index: Array, fill: int = 0) -> Array:
-    """Indexes without wrapping or clamping."""
-    return values.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
 def _check_one_to_one(draft_vocab: ArrayLike) -> None:

@@ -6,12 +6,14 @@ Stricter than a GPU: outputs start poisoned, and an access outside every operand
 import threading
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
 from jaxspec.pallas.lowering.syntax import triton_dtype
 
+_NARROW = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn, "fp8e4b8": jnp.float8_e4m3fnuz}
 _one_at_a_time = threading.Lock()
 _buffers = []
 _patch_language, _patched_modules = interpreter._patch_lang, set()
@@ -68,6 +70,22 @@ def _splat(builder, block_type, scalar):
     return interpreter.TensorHandle(data, scalar.dtype.scalar)
 
 
+def _as_numpy(handle):
+    """The interpreter keeps narrow floats as integers, and rounds and multiplies them wrongly."""
+    return handle.data.view(_NARROW.get(handle.dtype.scalar.name, handle.data.dtype))
+
+
+def _cast(builder, source, target, *_rounding):
+    stored = interpreter._get_np_dtype(target)
+    data = _as_numpy(source).astype(_NARROW.get(target.scalar.name, stored))
+    return interpreter.TensorHandle(data.view(stored), target.scalar)
+
+
+def _dot(builder, x, y, total, *_precision):
+    product = _as_numpy(x).astype(np.float32) @ _as_numpy(y).astype(np.float32)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
 def _patch_language_once(function):
     """Patching Triton anew at each call takes most of the interpreter's time."""
     if function.__module__ not in _patched_modules:
@@ -80,6 +98,8 @@ interpreter._patch_lang = _patch_language_once
 _builder = interpreter.InterpreterBuilder
 _builder.create_masked_load = _in_bounds(_builder.create_masked_load, 0)
 _builder.create_masked_store = _in_bounds(_builder.create_masked_store, 1)
+_builder.cast_impl = _builder.create_fp_to_fp = _cast
+_builder.create_dot = _dot
 _builder.create_splat = _splat
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 # These copy torch tensors to the host and back.

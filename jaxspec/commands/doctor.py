@@ -42,15 +42,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _count_failures(architecture: str) -> int:
-    failures = 0
-    for label, program in programs():
+    failures, kernels = 0, programs(architecture)
+    for label, program in kernels:
         try:
             program.compile(architecture)
         except Exception as error:  # Triton's stages share no error type
             failures += 1
             reason = str(error).strip().rpartition("\n")[2]
             _show(architecture, f"FAILED {program.name} of {label}: {reason}")
-    _show(architecture, f"{len(programs()) - failures} of {len(programs())} kernels compiled")
+    _show(architecture, f"{len(kernels) - failures} of {len(kernels)} kernels compiled")
     return failures
 
 

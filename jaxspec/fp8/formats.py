@@ -3,28 +3,17 @@
 import re
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec import checks
+from jaxspec.devices import architecture_of, default_device, name_of
 
 FN, FNUZ = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e4m3fnuz)
 
 # fnuz reaches 240, but stopping at half of 448 gives both formats the same bytes.
 _BOUNDS = {FN: 448.0, FNUZ: 224.0}
-
-# Marketing names are the last resort. The first pattern that matches holds.
-_ARCHITECTURE_OF_NAME = {
-    r"\bMI(100|2\d\d)": "gfx90a",
-    r"\bMI3[0-2]\d": "gfx942",
-    r"\bMI35\d": "gfx950",
-    r"\bMI4\d\d": "gfx1250",
-    r"\bRadeon (RX 9\d{3}|AI PRO R9\d{3})": "gfx1201",
-    r"\bRadeon (RX [67]\d{3}|PRO [VW](\d{3}|[67]\d{3})\b)": "gfx1100",
-    r"\bNVIDIA (L4|L40S?|G?[HB][1-3]00)\b": "sm_89",
-}
 
 
 class Format(NamedTuple):
@@ -56,11 +45,8 @@ def resolve(device: Any = None, *, dtype: DTypeLike | None = None) -> Format:
         >>> resolve("gfx942")
         Format(dtype=dtype(float8_e4m3fnuz), max=224.0, native=True)
     """
-    if device is None:
-        device = jax.config.jax_default_device
-        device = jax.devices(device)[0] if isinstance(device, str | None) else device
-    name = device if isinstance(device, str) else device.device_kind
-    architecture = _identify(str(getattr(device, "compute_capability", "")), name)
+    device = default_device() if device is None else device
+    name, architecture = name_of(device), architecture_of(device)
     is_amd = re.search(r"AMD|Radeon|Instinct|\bMI\d", name) or "rocm" in str(device).lower()
     if is_amd and architecture is None and dtype is None:
         raise ValueError(
@@ -72,19 +58,18 @@ def resolve(device: Any = None, *, dtype: DTypeLike | None = None) -> Format:
     return Format(chosen, _BOUNDS[chosen], native is not None and native == chosen)
 
 
+def is_fp8(dtype: DTypeLike) -> bool:
+    return jnp.dtype(dtype) in _BOUNDS
+
+
+def needs_widening(dtype: DTypeLike) -> bool:
+    """Whether this is an FP8 format that the default device's kernels must decode by hand."""
+    return is_fp8(dtype) and not resolve(dtype=dtype).native
+
+
 def check_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     checks.option(name, jnp.dtype(dtype).name, [FN.name, FNUZ.name])
     return jnp.dtype(dtype)
-
-
-def _identify(capability: str, name: str) -> str | None:
-    for text in (capability, name):
-        if amd := re.search(r"gfx[0-9a-f]{3,4}", text):
-            return amd[0]
-        if nvidia := re.fullmatch(r"(?:sm_)?(\d+)\.?(\d)[a-z]?", text):
-            return f"sm_{nvidia[1]}{nvidia[2]}"
-    known = _ARCHITECTURE_OF_NAME.items()
-    return next((found for pattern, found in known if re.search(pattern, name, re.I)), None)
 
 
 def _native_dtype(chip: str) -> np.dtype | None:

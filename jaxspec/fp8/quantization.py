@@ -1,9 +1,5 @@
 """Values to FP8 codes and scales, back again, and between the two formats."""
 
-import functools
-from typing import Any, NoReturn
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -11,7 +7,7 @@ from jaxtyping import Float
 
 from jaxspec import checks
 from jaxspec.fp8.formats import FNUZ, Format, check_dtype, resolve
-from jaxspec.implementation import Implementation, run
+from jaxspec.implementation import Implementation, run, without_gradient
 from jaxspec.pallas.lowering import Backend
 from jaxspec.pallas.quantize import quantize_groups
 from jaxspec.rules.e4m3 import scale_groups
@@ -57,7 +53,7 @@ def quantize(
             f"group_size must divide {x.shape[-1]} and be at most {_WIDEST_GROUP}; got {width}"
         )
     fmt = resolve() if fmt is None else _check_format(fmt)
-    codes, scales = _jitted_quantize(x.reshape(-1, width), fmt, power_of_two, implementation)
+    codes, scales = _quantize(x.reshape(-1, width), fmt, power_of_two, implementation)
     groups = () if group_size is None else (x.shape[-1] // width,)
     return codes.reshape(x.shape), scales.reshape(x.shape[:-1] + groups)
 
@@ -89,7 +85,7 @@ def convert(
     return grouped.reshape(jnp.shape(codes)), factors.reshape(jnp.shape(scales))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+@without_gradient("fp8.quantize", static_argnums=(1, 2, 3))
 def _quantize(
     x: Float[Array, "groups width"],
     fmt: Format,
@@ -104,14 +100,6 @@ def _quantize(
         return quantize_groups(x, fmt.dtype, fmt.max, power_of_two, backend=backend)
 
     return run(implementation, definition, kernel) if x.size else definition()
-
-
-@_quantize.defjvp
-def _(*_: Any) -> NoReturn:
-    raise TypeError("fp8.quantize rounds, so it has no gradient; pass it jax.lax.stop_gradient(x)")
-
-
-_jitted_quantize = jax.jit(_quantize, static_argnums=(1, 2, 3))
 
 
 def _check_format(fmt: Format) -> Format:

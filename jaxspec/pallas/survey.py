@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from jaxspec.pallas import sizes
-from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, store
+from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, loop, store
 from jaxspec.rules.distribution import Sampling, find_cut, has_filter, scale_of, weigh
 from jaxspec.rules.noise import BLOCK
 
@@ -102,7 +102,7 @@ def _filter_cuts(sources: Sequence[Rows], out: Sequence[Ref]) -> None:
             def add_tile(tile: Array, partial: Array) -> Array:
                 return combine(partial, tile_at(tile))
 
-            return lax.fori_loop(jnp.int32(1), pl.cdiv(vocab, len(lanes)), add_tile, tile_at(0))
+            return loop(1, pl.cdiv(vocab, len(lanes)), add_tile, tile_at(0))
 
         def total(term: Callable[[Array], Array]) -> Array:
             return jnp.sum(fold(jnp.add, term))

@@ -1,7 +1,6 @@
 """Drafts as verifiers read them, across vocabularies that may differ in size or order."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxspec.rules.chain import PADDING
-
-# Indexes an array, or in a kernel a ref, giving `fill` out of range.
-Take = Callable[..., Array]
+from jaxspec.rules.indexing import Take
 
 
 @jax.tree_util.register_dataclass

@@ -24,6 +24,15 @@ def scale_groups(
     return jnp.clip(exact_divide(x, scales[:, None]), -bound, bound), scales
 
 
+def decode(byte: UInt8[Array, "*n"], dtype: DTypeLike) -> Float[Array, "*n"]:
+    """A code's value in float16, which holds every one exactly."""
+    bits = byte.astype(jnp.uint16)
+    shifted = lax.bitcast_convert_type((bits & 0x80) << 8 | (bits & 0x7F) << 7, jnp.float16)
+    if dtype == jnp.float8_e4m3fnuz:
+        return jnp.where(bits == 0x80, jnp.nan, shifted * 2**7)
+    return jnp.where(bits & 0x7F == 0x7F, jnp.nan, shifted * 2**8)
+
+
 def encode(x: Float[Array, "*n"], dtype: DTypeLike) -> UInt8[Array, "*n"]:
     """The nearest code's byte, ties to even, for float32 values in range or NaN.
 

@@ -104,7 +104,7 @@ CODES = np.zeros((2, 6), FN.dtype)
         (lambda: fp8.quantize(np.ones(6), group_size=4), "group_size must divide 6"),
         (lambda: fp8.quantize(np.ones(6), FN.dtype), "fmt must come from fp8.resolve"),
         (lambda: fp8.quantize(np.ones(6), FNUZ._replace(max=448)), "fmt.max must be from 1 to 240"),
-        (lambda: jax.grad(lambda x: fp8.quantize(x)[1])(np.ones(6)), "it has no gradient"),
+        (lambda: jax.grad(lambda x: fp8.quantize(x)[1])(np.ones(6)), "quantize has no gradient"),
         (lambda: fp8.dequantize(as_bytes(CODES), np.ones(2)), "the dtype of codes must be"),
         (lambda: fp8.dequantize(CODES, np.ones(2, np.uint8)), "the dtype of scales must be"),
         (lambda: fp8.dequantize(CODES, np.ones(6)), r"codes \[2, 6\], .*; got \[6\]"),

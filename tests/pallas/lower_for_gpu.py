@@ -12,6 +12,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
+from jaxspec import devices
 from jaxspec.catalogue import OPERATIONS
 
 
@@ -29,6 +30,7 @@ def main(platform, chip):
     runtime.get_arch_details.return_value = "gfx942:sramecc+:xnack-"
     runtime.TritonKernelCall.return_value.to_proto.return_value = b""
     with (
+        devices.assume(chip),
         mock.patch("jax_triton.triton_lib.triton_kernel_call_lib", runtime),
         mock.patch("jaxspec.implementation.triton_problem", return_value=None),
     ):

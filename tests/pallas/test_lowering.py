@@ -120,7 +120,7 @@ def first(values):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: lax.sin(x), r"`sin` at .*test_lowering.py:\d+.*no Triton rule"),
+        (lambda x: lax.erf(x), r"`erf` at .*test_lowering.py:\d+.*no Triton rule"),
         (lambda x: x + lax.iota(jnp.float32, 3).sum(), r"`iota` at .*powers of two: \(3,\)"),
         (lambda x: lax.scan(lambda c, x: (c, x + 1), 0, x)[1], "`scan` at .*use `fori_loop`"),
     ],

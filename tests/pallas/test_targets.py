@@ -17,14 +17,39 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 def test_the_catalogue_reaches_every_kernel():
     sources = [path.read_text() for path in Path(jaxspec.pallas.__file__).parent.glob("*.py")]
     kernels = {name for text in sources for name in re.findall(r"(?:launch|run)\(\s*_(\w+),", text)}
-    assert kernels - {"add_one"} == {program.name for _, program in programs()}
+    assert kernels - {"add_one"} == {program.name for _, program in programs("sm_90")}
 
 
-@pytest.mark.parametrize("architecture", ["sm_90", "gfx942", "gfx950"])
-def test_every_kernel_compiles(architecture):
-    result = python("-m", "jaxspec", "doctor", "--compile", architecture, JAX_PLATFORMS="cpu")
+INSPECT = """
+import json, sys
+from jaxspec.__main__ import main
+from jaxspec.catalogue import programs
+
+assert main(["doctor", "--compile", sys.argv[1]]) == 0
+kernels = {program: program.compile(sys.argv[1]) for _, program in programs(sys.argv[1])}
+(scores,) = [kernel for program, kernel in kernels.items() if program.name == "score_keys"]
+shared = max(kernel.metadata.shared for kernel in kernels.values())
+print(json.dumps([shared, scores.asm.get("ptx") or scores.asm["amdgcn"]]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shared_kib", "matrix_instruction"),
+    [
+        ("sm_80", 99, r"mma\.sync.*f16"),
+        ("sm_90", 227, r"wgmma.*e4m3"),
+        ("sm_100", 227, r"tcgen05\.mma.*f8"),
+        ("gfx90a", 64, r"v_mfma.*f16"),
+        ("gfx942", 64, r"v_mfma.*fp8"),
+        ("gfx950", 160, r"v_mfma.*(f8f6f4|fp8)"),
+    ],
+)
+def test_every_kernel_compiles_and_fits(architecture, shared_kib, matrix_instruction):
+    result = python("-c", INSPECT, architecture, JAX_PLATFORMS="cpu")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"{len(programs())} of {len(programs())} kernels compiled" in result.stdout
+    shared, assembly = json.loads(result.stdout.splitlines()[-1])
+    assert shared <= 1024 * shared_kib
+    assert re.search(matrix_instruction, assembly)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax_triton"), reason="needs jax-triton")
@@ -37,7 +62,10 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
             "sample": [3],
             "verify": [3, 2, 3],
             "verify_probs": [2, 2],
-            "fp8.quantize": [1, 1],
+            "fp8.quantize": [1],
+            "write_index_keys": [1],
+            "index_top_k": [3],
+            "sparse_attention": [2, 2],
         },
         "binaries_name_the_chip": True,
     }

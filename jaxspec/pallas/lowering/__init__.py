@@ -1,6 +1,6 @@
 """Runs a Pallas kernel as Triton or in the Pallas interpreter. Knows no particular kernel."""
 
-from jaxspec.pallas.lowering.intrinsics import Ref, exact_divide, iota, load, store
+from jaxspec.pallas.lowering.intrinsics import Ref, exact_divide, iota, load, loop, store
 from jaxspec.pallas.lowering.launcher import Backend, launch
 from jaxspec.pallas.lowering.program import Program, programs_in
 from jaxspec.pallas.lowering.syntax import LoweringError
@@ -14,6 +14,7 @@ __all__ = [
     "iota",
     "launch",
     "load",
+    "loop",
     "programs_in",
     "store",
 ]

@@ -4,6 +4,7 @@ An intrinsic is a named `jax.jit` function. The Pallas interpreter runs its body
 lowering sees its name and emits the Triton form instead.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,11 @@ Ref = Any
 def iota(size: int) -> Int[Array, " padded"]:
     """Counts from 0 to the first power of two that holds `size`, as Triton's tiles must."""
     return lax.iota(jnp.int32, pl.next_power_of_2(size))
+
+
+def loop[T](start: int, stop: int, body: Callable[[Int[Array, ""], T], T], state: T) -> T:
+    """A `fori_loop` with an int32 counter that stays a `for` loop, which Triton can pipeline."""
+    return lax.fori_loop(start, stop, lambda i, state: body(jnp.int32(i), state), state)
 
 
 def load(ref: Ref, *index: ArrayLike, fill: float = 0, where: ArrayLike = True) -> Array:

@@ -99,6 +99,26 @@ def _argmax(x: Value, *, axes: tuple[int], index_dtype: np.dtype) -> str:
     return f"argmax({x}, {places}, {axes[0]})"
 
 
+def _reshape(x: Value, *, new_sizes: tuple[int, ...], dimensions: Any, **_: Any) -> str:
+    if dimensions is not None:
+        raise LoweringError("a reshape may not transpose")
+    return f"tl.reshape({x}, {new_sizes})"
+
+
+def _dot(
+    x: Value, y: Value, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
+) -> str:
+    (x_axes, y_axes), (batch_axes, _y_batch) = dimension_numbers
+    is_matrix_product = len(x.shape) == len(y.shape) == 2 and len(x_axes) == 1 and not batch_axes
+    if not is_matrix_product or preferred_element_type != jnp.float32:
+        raise LoweringError("only a product of two matrices into float32 is supported")
+    left = x.text if x_axes[0] == 1 else f"tl.trans({x})"
+    right = y.text if y_axes[0] == 0 else f"tl.trans({y})"
+    # By default Triton keeps ten bits of a float32 mantissa.
+    precision = ', input_precision="ieee"' if x.dtype == jnp.float32 else ""
+    return f"tl.dot({left}, {right}{precision})"
+
+
 def _cumsum(x: Value, *, axis: int, reverse: bool) -> str:
     return f"tl.cumsum({x}, {axis}, reverse={reverse})"
 
@@ -142,6 +162,8 @@ PRIMITIVES: dict[str, Rule] = {
     "max": _call("maximum"),
     "min": _call("minimum"),
     "exp2": _call("tl.exp2"),
+    "sin": _call("tl.sin"),
+    "cos": _call("tl.cos"),
     "log2": _call("tl.log2"),
     "log": _call("tl.log"),
     "log1p": _call("log1p"),
@@ -164,6 +186,8 @@ PRIMITIVES: dict[str, Rule] = {
     "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "iota": _iota,
+    "reshape": _reshape,
+    "dot_general": _dot,
     "reduce_sum": _reduction("tl.sum({x}, {axis}).to({dtype})"),
     "reduce_max": _reduction("tl.reduce({x}, {axis}, maximum)"),
     "reduce_min": _reduction("tl.reduce({x}, {axis}, minimum)"),

@@ -1,0 +1,43 @@
+"""The order in which top-k ranks scores, and the pages that positions lie in."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int, UInt32
+
+from jaxspec.rules.chain import PADDING
+from jaxspec.rules.indexing import Take
+
+
+def rank(
+    scores: Float[Array, "..."], positions: Int[Array, "..."], length: Int[Array, "..."], k: int
+) -> UInt32[Array, "..."]:
+    """Integers in the order of the scores, with 0 for a position that cannot be chosen.
+
+    The two zeros tie. NaN and -inf cannot be chosen, unless the whole row fits within `k`.
+    """
+    sign, infinity = jnp.uint32(1 << 31), jnp.uint32(0x7F800000)
+    bits = lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.uint32)
+    magnitude = bits & ~sign
+    ranks = jnp.where(bits >= sign, sign - magnitude, sign + magnitude)
+    ranks = jnp.where((magnitude < infinity) | (bits == infinity), ranks, 0)
+    return jnp.where((positions >= 0) & (positions < length), jnp.where(length <= k, 1, ranks), 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """One sequence's page table, into a cache of `count` pages of `size` keys."""
+
+    table: Int[Array, " N"]
+    count: int = dataclasses.field(metadata={"static": True})
+    size: int = dataclasses.field(metadata={"static": True})
+
+    def slots_of(self, take: Take, positions: Int[Array, "*n"]) -> Int[Array, "*n"]:
+        """Each position's slot in the cache; -1 for -1, and for a page that the cache lacks."""
+        size = jnp.int32(self.size)
+        page = take(self.table, lax.div(positions, size), fill=PADDING)
+        exists = (positions >= 0) & (page >= 0) & (page < self.count)
+        return jnp.where(exists, page * size + lax.rem(positions, size), PADDING)
