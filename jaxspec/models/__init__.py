@@ -2,6 +2,7 @@
 
 from jaxspec.models.checkpoint import CheckpointError
 from jaxspec.models.config import LlamaConfig
+from jaxspec.models.indexer import Indexer, IndexerConfig
 from jaxspec.models.llama import Llama
 from jaxspec.models.loading import load, load_config
 from jaxspec.models.rope import Rope
@@ -9,6 +10,8 @@ from jaxspec.models.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "CheckpointError",
+    "Indexer",
+    "IndexerConfig",
     "Llama",
     "LlamaConfig",
     "Rope",

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
 from jaxspec import checks
 from jaxspec.models.config import LlamaConfig
+from jaxspec.models.layers import linear, precision_for
 
 
 class LayerCache(NamedTuple):
@@ -21,17 +22,6 @@ class LayerCache(NamedTuple):
 
 
 Cache = tuple[LayerCache, ...]
-
-
-def _precision(dtype: DTypeLike) -> lax.Precision | None:
-    # By default a GPU multiplies float32 with ten bits of mantissa.
-    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
-
-
-def _linear(inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(
-        inputs, outputs, use_bias=bias, param_dtype=dtype, precision=_precision(dtype), rngs=rngs
-    )
 
 
 def _norm(size: int, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
@@ -44,10 +34,10 @@ class Attention(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
         width, kv_width = (n * config.head_dim for n in (config.num_heads, config.num_kv_heads))
-        self.q_proj = _linear(config.hidden_size, width, config.qkv_bias, dtype, rngs)
-        self.k_proj = _linear(config.hidden_size, kv_width, config.qkv_bias, dtype, rngs)
-        self.v_proj = _linear(config.hidden_size, kv_width, config.qkv_bias, dtype, rngs)
-        self.o_proj = _linear(width, config.hidden_size, config.output_bias, dtype, rngs)
+        self.q_proj = linear(config.hidden_size, width, config.qkv_bias, dtype, rngs)
+        self.k_proj = linear(config.hidden_size, kv_width, config.qkv_bias, dtype, rngs)
+        self.v_proj = linear(config.hidden_size, kv_width, config.qkv_bias, dtype, rngs)
+        self.o_proj = linear(width, config.hidden_size, config.output_bias, dtype, rngs)
         if config.qk_norm:
             self.q_norm = _norm(config.head_dim, config, dtype, rngs)
             self.k_norm = _norm(config.head_dim, config, dtype, rngs)
@@ -74,7 +64,7 @@ class Attention(nnx.Module):
         keys = cache.keys.at[:, places].set(k.swapaxes(0, 1), mode="drop")
         values = cache.values.at[:, places].set(v.swapaxes(0, 1), mode="drop")
 
-        einsum = functools.partial(jnp.einsum, precision=_precision(x.dtype))
+        einsum = functools.partial(jnp.einsum, precision=precision_for(x.dtype))
         slots = jnp.arange(capacity)
         q = q.reshape(len(x), config.num_kv_heads, -1, config.head_dim)
         scores = einsum("thgd,hsd->htgs", q, keys, preferred_element_type=jnp.float32)
@@ -89,9 +79,9 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj = _linear(hidden, inner, config.mlp_bias, dtype, rngs)
-        self.up_proj = _linear(hidden, inner, config.mlp_bias, dtype, rngs)
-        self.down_proj = _linear(inner, hidden, config.mlp_bias, dtype, rngs)
+        self.gate_proj = linear(hidden, inner, config.mlp_bias, dtype, rngs)
+        self.up_proj = linear(hidden, inner, config.mlp_bias, dtype, rngs)
+        self.down_proj = linear(inner, hidden, config.mlp_bias, dtype, rngs)
 
     def __call__(self, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -131,7 +121,7 @@ class Llama(nnx.Module):
         self.layers = nnx.List([Layer(config, dtype, rngs) for _ in range(config.num_layers)])
         self.norm = _norm(config.hidden_size, config, dtype, rngs)
         if not config.tied_embeddings:
-            self.lm_head = _linear(config.hidden_size, config.vocab_size, False, dtype, rngs)
+            self.lm_head = linear(config.hidden_size, config.vocab_size, False, dtype, rngs)
 
     @property
     def vocab_size(self) -> int:
@@ -183,7 +173,7 @@ class Llama(nnx.Module):
             caches.append(layer_cache)
         x = self.norm(x[jnp.maximum(num_valid - 1, 0)][None] if last_only else x)
         if self.config.tied_embeddings:
-            logits = jnp.einsum("th,vh->tv", x, embedding, precision=_precision(x.dtype))
+            logits = jnp.einsum("th,vh->tv", x, embedding, precision=precision_for(x.dtype))
         else:
             logits = self.lm_head(x)
         return logits, tuple(caches)
