@@ -4,13 +4,10 @@ import argparse
 import functools
 import importlib.util
 import json
-import os
 import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
 
 import jax
 import jax.numpy as jnp
