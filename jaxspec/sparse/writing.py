@@ -28,8 +28,9 @@ def write_index_keys(
     power_of_two: bool = False,
     implementation: Implementation | None = None,
 ) -> IndexCache:
-    """Rotates and quantises keys, and writes them to the cache, in place if it is donated.
+    """Rotates and quantises keys, and writes them to the cache.
 
+    Donate the cache for a write in place; on a CPU, XLA copies an FP8 cache even so.
     Under `vmap`, a cache that is not mapped takes every sequence's keys and stays one cache:
     give it `out_axes=None`.
 

@@ -96,6 +96,15 @@ def test_vmap_writes_every_sequence_to_one_shared_cache(implementation):
     chex.assert_trees_all_equal(jax.tree.map(lambda x: x[0], own), expected)
 
 
+@pytest.mark.parametrize(
+    "dtype", [jnp.float32, pytest.param(jnp.float8_e4m3fn, marks=pytest.mark.gpu)]
+)
+def test_a_donated_cache_is_not_copied(dtype):
+    cache = IndexCache.empty(1024, dtype=dtype)
+    write = jax.jit(write_zeros, donate_argnums=0).lower(cache, IndexRope(FREQUENCIES, "v4"))
+    assert write.compile().memory_analysis().temp_size_in_bytes < cache.scales.nbytes
+
+
 def test_deepgemms_page_layout(fp8_dtype):
     pages = np.zeros((2, 8448), np.uint8)
     pages[1, 128 * 5 + 7] = 0x38
