@@ -3,16 +3,19 @@
 import importlib
 from types import ModuleType
 
-from jaxspec import fp8
+from jaxspec import fp8, processors
 from jaxspec.coin_verification import verify_probs
 from jaxspec.decoding import Finish, Info, State, decode_step, init
 from jaxspec.drafters import ModelDrafter, NGramDrafter
+from jaxspec.expansion import SampledTree, TopKTree
 from jaxspec.generation import Generation, generate
 from jaxspec.implementation import default_implementation
 from jaxspec.protocols import Draft, Drafter, Model
 from jaxspec.rules.chain import Status, Verdict
 from jaxspec.rules.distribution import Sampling
+from jaxspec.rules.methods import Thresholds
 from jaxspec.rules.rotation import IndexRope
+from jaxspec.rules.tree import Tree
 from jaxspec.sampling import probabilities, sample
 from jaxspec.sparse.attention import sparse_attention
 from jaxspec.sparse.cache import IndexCache
@@ -32,9 +35,13 @@ __all__ = [
     "Model",
     "ModelDrafter",
     "NGramDrafter",
+    "SampledTree",
     "Sampling",
     "State",
     "Status",
+    "Thresholds",
+    "TopKTree",
+    "Tree",
     "Verdict",
     "decode_step",
     "default_implementation",
@@ -45,6 +52,7 @@ __all__ = [
     "init",
     "prepare_index_queries",
     "probabilities",
+    "processors",
     "sample",
     "sparse_attention",
     "top_k_indices",

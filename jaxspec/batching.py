@@ -11,6 +11,7 @@ from jaxtyping import Int, PRNGKeyArray
 
 from jaxspec import checks
 from jaxspec.limits import check_capacity, check_prompt, fitting_capacity
+from jaxspec.processors import Processor, as_pytree
 from jaxspec.protocols import Model
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.distribution import Sampling
@@ -27,6 +28,7 @@ class Batch(NamedTuple):
     lengths: Int[np.ndarray, " batch"]
     budgets: Int[np.ndarray, " batch"]
     sampling: Sampling
+    processor: Processor | None
     stop_tokens: Int[np.ndarray, "batch stops"]
 
 
@@ -36,6 +38,7 @@ def make_batch(
     prompts: Any,
     max_new_tokens: Any,
     sampling: Any,
+    processor: Any,
     stop_tokens: Any,
     capacity: int | None,
 ) -> tuple[Batch, int, bool]:
@@ -61,6 +64,7 @@ def make_batch(
         lengths=np.array(lengths, np.int32),
         budgets=np.array([min(budget, capacity) for budget in budgets], np.int32),
         sampling=_stack_sampling(sampling, size),
+        processor=None if processor is None else _stack_processors(processor, size),
         stop_tokens=_pad(stops, _round_up(max(map(len, stops)), _FEWEST_STOPS)),
     )
     return batch, capacity, single
@@ -89,6 +93,16 @@ def _stack_sampling(sampling: Any, size: int) -> Sampling:
     return jax.tree.map(
         lambda *values: np.stack(values), *(scalar_sampling("sampling", one) for one in each)
     )
+
+
+def _stack_processors(processor: Any, size: int) -> Processor:
+    each = [as_pytree(one) for one in _each("processor", processor, size, not callable(processor))]
+    if len({jax.tree.structure(one) for one in each}) > 1:
+        raise ValueError(
+            "a list of processors has one for each prompt, and they may differ only in their "
+            "values; use jaxspec.processors.chain to apply several"
+        )
+    return jax.tree.map(lambda *values: np.stack(values), *each)
 
 
 def _each(name: str, value: Any, size: int, per_prompt: bool) -> list[Any]:

@@ -12,6 +12,8 @@ from jaxspec import (
     IndexCache,
     IndexRope,
     Sampling,
+    Thresholds,
+    Tree,
     devices,
     fp8,
     index_top_k,
@@ -40,6 +42,12 @@ def _verify(draft_size: int | None, key: Array, **options: Any) -> Any:
     if draft_size == _DRAFT_VOCAB:
         options |= {"draft_vocab": jnp.arange(_DRAFT_VOCAB), "sampling": Sampling(top_k=50)}
     return verify(key, jnp.arange(_DRAFTS), target, draft, **options)
+
+
+def _verify_tree(sampled: bool, key: Array, **options: Any) -> Any:
+    tree = Tree.from_parents((jnp.arange(16) - 1) // 2, sampled)
+    logits = jnp.zeros((16, _VOCAB), jnp.bfloat16)
+    return verify(key, jnp.arange(15), logits, logits if sampled else None, tree=tree, **options)
 
 
 def _verify_probs(key: Array, **options: Any) -> Any:
@@ -79,12 +87,14 @@ OPERATIONS: dict[str, dict[str, Example]] = {
     "sample": {"filtered": _sample},
     "verify": {
         "target_only": functools.partial(_verify, None),
-        "token": functools.partial(_verify, _VOCAB),
-        "token, filtered, reduced vocabulary": functools.partial(_verify, _DRAFT_VOCAB),
+        "token": functools.partial(_verify, _VOCAB, method="token"),
+        "block, filtered, reduced vocabulary": functools.partial(_verify, _DRAFT_VOCAB),
+        "tree, filtered": functools.partial(_verify_tree, False, sampling=Sampling(top_k=50)),
+        "traversal": functools.partial(_verify_tree, True),
     },
     "verify_probs": {
-        "target_only": functools.partial(_verify_probs, method="target_only"),
-        "token": _verify_probs,
+        "lossy": functools.partial(_verify_probs, lossy=Thresholds(0.9, 0.9)),
+        "token": functools.partial(_verify_probs, method="token"),
     },
     "fp8.quantize": {"groups": _quantize},
     "write_index_keys": {"V4": _write_index_keys},

@@ -1,4 +1,4 @@
-"""Exact verification of a chain of drafts, from probabilities and the caller's own coins."""
+"""Exact verification from probabilities and the caller's own coins."""
 
 import functools
 
@@ -11,35 +11,45 @@ from jaxtyping import Float, Int
 from jaxspec import checks
 from jaxspec.implementation import Implementation, run
 from jaxspec.pallas import verify_probs as kernels
-from jaxspec.rules.chain import PADDING, Verdict, first_past, residual, stop_by_ratio
-from jaxspec.rules.drafts import Chain
+from jaxspec.rules.chain import PADDING, Verdict, first_past
+from jaxspec.rules.drafts import Drafts
 from jaxspec.rules.indexing import take
-from jaxspec.verification import Method, at_least_one_row, choose_method
+from jaxspec.rules.methods import Method, Thresholds, Verifier, choose_verifier
+from jaxspec.rules.tree import Tree
+from jaxspec.rules.walks import Nodes, walk
+from jaxspec.verification import at_least_one_row, check_tree
+from jaxspec.verifiers import indices, row_total, stored_row
 
 
 def verify_probs(
     draft_tokens: Int[ArrayLike, " K"],
     target_probs: Float[ArrayLike, "K+1 vocab"],
-    draft_probs: Float[ArrayLike, "K draft_vocab"] | None = None,
+    draft_probs: Float[ArrayLike, "rows draft_vocab"] | None = None,
     *,
     coins: Float[ArrayLike, " K+1"],
     final_coin: Float[ArrayLike, ""],
+    tree: Tree | None = None,
     method: Method = "auto",
+    lossy: Thresholds | None = None,
     implementation: Implementation | None = None,
 ) -> Verdict:
     """Verifies drafts as SGLang does, with no randomness of its own.
 
-    Draft x of row i is accepted if `coins[i] * q(x) < p(x)`. The last token is the first one
-    with positive weight whose running sum exceeds `final_coin` times the total. Its weights
-    are max(p - q, 0) after a rejection and p otherwise. "target_only" takes q to be one-hot.
+    "token" accepts draft x of row i if `coins[i] * q(x) < p(x)`. "target_only" accepts the
+    first child at which the running sum of p exceeds the parent's coin. The last token is the
+    first one with positive weight whose running sum exceeds `final_coin` times the total.
 
     Args:
-        draft_tokens: Target ids. -1 ends the chain early.
-        target_probs: Row i is the distribution of the token after the first i drafts.
-        draft_probs: Row i is what draft i was sampled from.
-        coins: Independent and uniform on [0, 1). The last is unused in a chain.
+        draft_tokens: As in `verify`.
+        target_probs: Row i is the distribution of the token after node i.
+        draft_probs: Row i is what the drafts after node i were sampled from: K rows for a
+            chain, K + 1 for a tree.
+        coins: Independent and uniform on [0, 1). Coin i tests node i's children, but in
+            "recursive" and "traversal" node i itself.
         final_coin: Another such coin, for the last token.
-        method: "auto" is "token" with `draft_probs` and "target_only" without.
+        tree: As in `verify`.
+        method: As in `verify`.
+        lossy: As in `verify`.
         implementation: "triton", "interpret", "xla", or None for the fastest that works.
 
     Returns:
@@ -52,39 +62,51 @@ def verify_probs(
     """
     tokens = checks.integers("draft_tokens", draft_tokens, ("K",))
     target = checks.floats("target_probs", target_probs, (len(tokens) + 1, "vocab"))
-    method = choose_method(method, "draft_probs", draft_probs is not None)
-    draft, widest_vocab = None, target.shape[1]
+    sampled_tree = check_tree(tree, len(target))
+    verifier = choose_verifier(method, "draft_probs", draft_probs is not None, sampled_tree, lossy)
+    coins = checks.coins("coins", coins, (len(target),))
+
+    sources, draft_size = [target], 0
     if draft_probs is not None:
-        draft = checks.floats("draft_probs", draft_probs, (len(tokens), "draft_vocab"))
-        widest_vocab = max(widest_vocab, draft.shape[1])
-        draft = at_least_one_row(draft, 0) if method == "token" else None
+        num_rows = len(tokens) + (tree is not None)
+        draft = checks.floats("draft_probs", draft_probs, (num_rows, "draft_vocab"))
+        draft_size = draft.shape[1]
+        if verifier.method != "target_only":
+            sources.append(at_least_one_row(draft, 0))
     return _verify_probs(
-        Chain(at_least_one_row(tokens, PADDING), target, draft, widest_vocab),
-        checks.coins("coins", coins, (len(target),)),
+        Tree.chain(len(target)) if tree is None else tree,
+        Drafts.locate(at_least_one_row(tokens, PADDING), target.shape[1], draft_size, None),
+        sources,
+        jnp.roll(coins, 1) if verifier.method in ("token", "block") else coins,
         checks.coins("final_coin", final_coin, ()),
+        verifier=verifier,
         implementation=implementation,
     )
 
 
-@functools.partial(jax.jit, static_argnames="implementation")
+@functools.partial(jax.jit, static_argnames=("verifier", "implementation"))
 def _verify_probs(
-    chain: Chain, coins: Array, final_coin: Array, *, implementation: Implementation | None
+    tree: Tree,
+    drafts: Drafts,
+    sources: list[Array],
+    coins: Array,
+    final_coin: Array,
+    *,
+    verifier: Verifier,
+    implementation: Implementation | None,
 ) -> Verdict:
+    def definition() -> Verdict:
+        nodes, (rows, ids) = Nodes(take, tree, drafts), map(indices, sources[0].shape)
+        readers = [functools.partial(stored_row, source) for source in sources]
+        end = walk(verifier, nodes, readers, functools.partial(take, coins), row_total, rows)
+        weights = end.weights(ids)
+        weights = jnp.where(jnp.any(weights > 0), weights, readers[0](end.node).probs(ids))
+        token = first_past(weights, final_coin * jnp.sum(weights))
+        return nodes.verdict(end.node, end.status, token, rows)
+
+    inputs = tree, drafts, sources, coins, final_coin
     return run(
         implementation,
-        lambda: _walk_coins(chain, coins, final_coin),
-        lambda backend: kernels.verify_probs(chain, coins, final_coin, backend=backend),
+        definition,
+        lambda backend: kernels.verify_probs(*inputs, verifier=verifier, backend=backend),
     )
-
-
-def _walk_coins(chain: Chain, coins: Float[Array, " K+1"], final_coin: Float[Array, ""]) -> Verdict:
-    target = chain.target_probs.astype(jnp.float32)
-    rows, ids = (jnp.arange(size, dtype=jnp.int32) for size in target.shape)
-    tokens, known = chain.read_tokens(take, rows)
-    totals = jnp.sum(target, axis=1)
-    usable = jnp.all(target >= 0, axis=1) & jnp.isfinite(totals) & (totals > 0)
-    stop = stop_by_ratio(tokens, known, usable, *chain.read_probs(take, rows, tokens), coins)
-    p, q = chain.read_probs(take, stop.row, ids)
-    excess = residual(p, q)
-    weights = jnp.where(stop.rejected & jnp.any(excess > 0), excess, p)
-    return stop.verdict(tokens, first_past(weights, final_coin * jnp.sum(weights)))

@@ -2,25 +2,37 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxspec import checks
 from jaxspec.drafters import NoDrafter
 from jaxspec.implementation import Implementation
-from jaxspec.limits import check_capacity, check_prompt, check_rollback, fitting_capacity
+from jaxspec.limits import (
+    check_capacity,
+    check_prompt,
+    check_rollback,
+    check_trees,
+    fitting_capacity,
+)
 from jaxspec.prefill import prefill
-from jaxspec.protocols import Drafter, Model
+from jaxspec.processors import Context, Processor, as_pytree, process_nodes
+from jaxspec.protocols import Branches, Draft, Drafter, Model
 from jaxspec.rules.chain import PADDING, Status, Verdict
 from jaxspec.rules.distribution import Sampling
-from jaxspec.sampling import scalar_sampling
-from jaxspec.verification import Method, choose_method, verify
+from jaxspec.rules.indexing import take
+from jaxspec.rules.methods import Method, Thresholds, choose_verifier
+from jaxspec.rules.tree import Tree
+from jaxspec.sampling import probabilities, scalar_sampling
+from jaxspec.verification import check_tree, verify
+
+Logprobs = bool | Literal["sampled"]
 
 
 class Finish(enum.IntEnum):
@@ -41,9 +53,11 @@ class State(NamedTuple):
         key: The sequence's key; steps derive theirs from it and the length.
         tokens: The prompt, the output so far, then -1.
         length: How many of `tokens` are real.
+        prompt_length: How many of those are the prompt.
         budget: How many more tokens may be emitted.
         stop_tokens: Tokens that end the sequence, padded with -1.
         sampling: The target's temperature and filters.
+        processor: Changes the target's logits first, if there is one.
         finish: A `Finish` value.
         cache: The target's cache.
         drafter: The drafter's state.
@@ -52,9 +66,11 @@ class State(NamedTuple):
     key: PRNGKeyArray
     tokens: Int[Array, "*batch capacity"]
     length: Int[Array, "*batch"]
+    prompt_length: Int[Array, "*batch"]
     budget: Int[Array, "*batch"]
     stop_tokens: Int[Array, "*batch stops"]
     sampling: Sampling
+    processor: Processor | None
     finish: Int[Array, "*batch"]
     cache: Any
     drafter: Any
@@ -69,6 +85,7 @@ class Info(NamedTuple):
         num_drafted: How many drafts were proposed.
         num_accepted: How many of the emitted tokens were drafts.
         status: The `Status` bits of the emitted tokens' verification.
+        logprobs: Of the emitted tokens, then 0; None unless asked for.
     """
 
     tokens: Int[Array, "*batch K+1"]
@@ -76,6 +93,7 @@ class Info(NamedTuple):
     num_drafted: Int[Array, "*batch"]
     num_accepted: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
+    logprobs: Float[Array, "*batch K+1"] | None = None
 
 
 def init(
@@ -86,6 +104,7 @@ def init(
     *,
     max_new_tokens: Int[ArrayLike, ""],
     sampling: Sampling = Sampling(),
+    processor: Processor | None = None,
     stop_tokens: Int[ArrayLike, " stops"] | Sequence[int] | None = None,
     prompt_length: Int[ArrayLike, ""] | None = None,
     capacity: int | None = None,
@@ -99,6 +118,7 @@ def init(
         prompt: Token ids, at least one.
         max_new_tokens: The length budget.
         sampling: Temperature and filters.
+        processor: Changes the target's logits first; see `jaxspec.processors`.
         stop_tokens: Tokens that end the sequence; the target's own by default.
         prompt_length: How many of `prompt` are real, if it is padded. Clamped to its size.
         capacity: Room for prompt and output; by default just enough, or all that the target
@@ -130,9 +150,11 @@ def init(
             jnp.where(real, prompt, PADDING), (0, capacity - len(prompt)), constant_values=PADDING
         ),
         length=length,
+        prompt_length=jnp.copy(length),  # one buffer cannot be donated twice
         budget=budget,
         stop_tokens=checks.integers("stop_tokens", stop_tokens, ("stops",)),
         sampling=scalar_sampling("sampling", sampling),
+        processor=None if processor is None else as_pytree(processor),
         finish=_first_reason(
             {
                 Finish.BAD_PROMPT: bad_prompt,
@@ -151,6 +173,8 @@ def decode_step(
     state: State,
     *,
     method: Method = "auto",
+    lossy: Thresholds | None = None,
+    logprobs: Logprobs = False,
     implementation: Implementation | None = None,
 ) -> tuple[State, Info]:
     """Drafts, calls the target once, verifies, and commits from one to K + 1 tokens.
@@ -163,8 +187,12 @@ def decode_step(
         drafter: The drafter given to `init`.
         state: From `init` or an earlier step.
         method: As in `verify`. "target_only" gives the text that plain decoding would.
+        lossy: As in `verify`.
+        logprobs: True reports the emitted tokens' log-probabilities under the target's own
+            logits; "sampled", after the processor, temperature and filters.
         implementation: As in `verify`.
     """
+    checks.option("logprobs", logprobs, (False, True, "sampled"))
     running = state.finish == Finish.RUNNING.value
     length = jnp.clip(state.length, 1, len(state.tokens))
     draft_key, verify_key = jax.random.split(jax.random.fold_in(state.key, length))
@@ -173,30 +201,68 @@ def decode_step(
     draft, drafter_state = _or_none(drafter).propose(
         draft_key, state.drafter, state.tokens, length, state.sampling, implementation
     )
-    drafts = checks.integers("the drafter's tokens", draft.tokens, ("K",))
-    check_rollback("target", target, len(drafts))
-    method = choose_method(method, "Draft.sampling", draft.sampling is not None)
-
-    nodes = jnp.concatenate([state.tokens[length - 1][None], drafts])
-    logits, cache = target.extend(
-        state.cache,
-        jnp.clip(nodes, 0, target.vocab_size - 1),
-        length - 1,
-        num_valid=jnp.where(running, len(nodes), 0),
+    draft = _fit(draft, target, room=len(state.tokens) - length)
+    nodes = jnp.append(state.tokens[length - 1], draft.tokens).clip(0, target.vocab_size - 1)
+    tree = draft.tree or Tree.chain(len(nodes))
+    sampled_tree = None if draft.tree is None else tree.sampled
+    method, lossy = choose_verifier(
+        method, "Draft.sampling", draft.sampling is not None, sampled_tree, lossy
     )
+
+    options: dict[str, Any] = {"num_valid": jnp.where(running, len(nodes), 0)}
+    if draft.tree is not None:
+        options["branches"] = Branches(jnp.int32(0), tree.positions(0), tree.mask)
+    raw_logits, cache = target.extend(state.cache, nodes, length - 1, **options)
+    logits = raw_logits
+    if state.processor is not None:
+        committed = Context(state.tokens, length, state.prompt_length)
+        logits = process_nodes(state.processor, logits, nodes, tree, committed)
     verdict = verify(
         state.key if method == "target_only" else verify_key,
-        drafts,
+        draft.tokens,
         logits,
         draft.logits,
         sampling=state.sampling,
         draft_sampling=draft.sampling,
         draft_vocab=draft.vocab,
+        tree=draft.tree,
         position=length,
         method=method,
+        lossy=lossy,
         implementation=implementation,
     )
-    return _commit(state._replace(cache=cache, drafter=drafter_state), drafts, verdict)
+    if draft.tree is not None:
+        path = jnp.where(running, verdict.path, PADDING)
+        cache = check_trees("target", target).compact(cache, length - 1, path)
+
+    state = state._replace(cache=cache, drafter=drafter_state)
+    state, info = _commit(state, verdict, _count_drafts(draft.tokens, tree))
+    if logprobs == "sampled":
+        probs = jax.vmap(probabilities, (0, None))(logits[verdict.path], state.sampling)
+        return state, _with_logprobs(info, jnp.log(probs))
+    if logprobs:
+        rows = jax.nn.log_softmax(raw_logits[verdict.path].astype(jnp.float32))
+        return state, _with_logprobs(info, rows)
+    return state, info
+
+
+def _fit(draft: Draft, target: Model, room: Int[Array, ""]) -> Draft:
+    """Checks a draft, and drops the nodes of a tree that the cache has no room for."""
+    tokens = checks.integers("the drafter's tokens", draft.tokens, ("K",))
+    check_rollback("target", target, len(tokens))
+    if check_tree(draft.tree, len(tokens) + 1) is not None:
+        check_trees("target", target)
+        tokens = jnp.where(jnp.arange(len(tokens)) < room, tokens, PADDING)
+    return draft._replace(tokens=tokens)
+
+
+def _count_drafts(tokens: Int[Array, " K"], tree: Tree) -> Int[Array, ""]:
+    cut_off = jnp.any(tree.mask[1:, 1:] & (tokens == PADDING), axis=1)
+    return jnp.sum((tree.depths[1:] > 0) & ~cut_off, dtype=jnp.int32)
+
+
+def _with_logprobs(info: Info, rows: Float[Array, "K+1 vocab"]) -> Info:
+    return info._replace(logprobs=take(rows, jnp.arange(len(rows)), info.tokens))
 
 
 def _check_concrete_prompt(prompt: Any, length: Any, target: Model) -> None:
@@ -214,7 +280,7 @@ def _or_none(drafter: Drafter | None) -> Drafter:
     return NoDrafter() if drafter is None else drafter
 
 
-def _commit(state: State, drafts: Int[Array, " K"], verdict: Verdict) -> tuple[State, Info]:
+def _commit(state: State, verdict: Verdict, num_drafted: Int[Array, ""]) -> tuple[State, Info]:
     """Appends the verified tokens up to the first stop token, the budget or the capacity."""
     running = state.finish == Finish.RUNNING.value
     capacity = len(state.tokens)
@@ -234,7 +300,7 @@ def _commit(state: State, drafts: Int[Array, " K"], verdict: Verdict) -> tuple[S
             Finish.STOP_TOKEN: jnp.any(stops & emits),
             Finish.LENGTH: budget <= 0,
             Finish.CACHE_FULL: length >= capacity,
-            Finish.BAD_TARGET_ROW: verdict.status == Status.BAD_TARGET_ROW.value,
+            Finish.BAD_TARGET_ROW: verdict.status & Status.BAD_TARGET_ROW.value != 0,
         }
     )
     # A fault in a row beyond the sequence's end is no fault of the sequence.
@@ -242,7 +308,7 @@ def _commit(state: State, drafts: Int[Array, " K"], verdict: Verdict) -> tuple[S
     info = Info(
         tokens=jnp.where(emits, verdict.tokens, PADDING),
         num_emitted=count,
-        num_drafted=jnp.sum(running & (jnp.cumsum(drafts == PADDING) == 0), dtype=jnp.int32),
+        num_drafted=jnp.where(running, num_drafted, 0),
         num_accepted=jnp.minimum(verdict.num_accepted, count),
         status=jnp.where(reached, verdict.status, 0),
     )

@@ -5,42 +5,74 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Int, PRNGKeyArray
 
 from jaxspec import checks
+from jaxspec.expansion import Advance, Prediction, TreePlan, grow_chain, grow_tree
 from jaxspec.implementation import Implementation
-from jaxspec.limits import check_rollback, fitting_capacity
+from jaxspec.limits import check_rollback, check_trees, fitting_capacity
 from jaxspec.prefill import prefill
-from jaxspec.protocols import Draft, Model
+from jaxspec.protocols import Branches, Draft
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.distribution import Sampling
-from jaxspec.sampling import sample
+from jaxspec.rules.tree import Tree
 
 _STATIC = {"static": True}
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class ModelDrafter:
-    """Drafts with a smaller model that shares the target's token ids.
+class StepwiseDrafter:
+    """The options of a drafter that predicts one token ahead at a time.
 
     Attributes:
-        model: The small model.
-        num_drafts: Tokens to draft each step.
-        sampled: Sample with the target's `Sampling`, or else take the argmax.
+        model: What predicts.
+        num_drafts: The length of the chain.
+        sampled: Sample the chain with the target's `Sampling`, or else take the argmax.
+        tree: Draft a `TopKTree` or a `SampledTree` instead of the chain.
     """
 
-    model: Model
+    model: Any
     num_drafts: int = dataclasses.field(default=4, metadata=_STATIC)
     _: dataclasses.KW_ONLY
     sampled: bool = dataclasses.field(default=True, metadata=_STATIC)
+    tree: TreePlan | None = dataclasses.field(default=None, metadata=_STATIC)
 
     def __post_init__(self) -> None:
         checks.count("num_drafts", self.num_drafts, 1)
+        if not isinstance(self.tree, TreePlan | None):
+            raise TypeError(f"tree must be a TopKTree or a SampledTree; got {self.tree!r}")
+
+    def grow(
+        self,
+        key: PRNGKeyArray,
+        root: Prediction,
+        advance: Advance,
+        length: Int[Array, ""],
+        sampling: Sampling,
+        implementation: Implementation | None,
+        vocab: Int[Array, " draft_vocab"] | None = None,
+    ) -> tuple[Draft, Any]:
+        if self.tree is not None:
+            key = jax.random.fold_in(key, length)
+            return grow_tree(key, root, advance, self.tree, sampling, vocab)
+        drawn_by = sampling if self.sampled else None
+        return grow_chain(
+            key, root, advance, length, self.num_drafts, drawn_by, vocab, implementation
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ModelDrafter(StepwiseDrafter):
+    """Drafts with a smaller model that shares the target's token ids."""
 
     def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> Any:
-        check_rollback("draft model", self.model, self.num_drafts)
+        if self.tree is None:
+            check_rollback("draft model", self.model, self.num_drafts)
+        else:
+            check_trees("draft model", self.model)
+            check_rollback("draft model", self.model, self.tree.steps * self.tree.width)
         return prefill(self.model, prompt, length, fitting_capacity(self.model, capacity))
 
     def propose(
@@ -52,32 +84,27 @@ class ModelDrafter:
         sampling: Sampling,
         implementation: Implementation | None = None,
     ) -> tuple[Draft, Any]:
-        drawn_by = sampling if self.sampled else Sampling(temperature=0.0)
+        def advance(
+            drafts: Array, _: None, cache: Any, num_cached: Array, branches: Branches | None
+        ) -> Prediction:
+            options = {} if branches is None else {"branches": branches}
+            logits, cache = self.model.extend(cache, drafts, length + num_cached, **options)
+            return Prediction(logits, None, cache)
 
-        def choose(logits: Array, position: Array) -> Array:
-            return sample(key, logits, drawn_by, position=position, implementation=implementation)
-
-        def draft_next(carry: tuple[Array, Any], position: Array) -> tuple[Any, Any]:
-            token, cache = carry
-            (logits,), cache = self.model.extend(cache, jnp.maximum(token, 0)[None], position - 1)
-            token = choose(logits, position)
-            return (token, cache), (token, logits)
-
-        # After a fully accepted step the model has seen neither of the last two tokens.
-        start = jnp.maximum(length - 2, 0)
-        unseen = tokens.at[start + jnp.arange(2)].get(mode="clip")
-        first_logits, cache = self.model.extend(
-            state, jnp.maximum(unseen, 0), start, num_valid=length - start, last_only=True
+        # Of a fully accepted chain the model lacks the last two tokens; of a tree, the order.
+        width = 2 if self.tree is None else self.tree.steps + 1
+        start = jnp.maximum(length - width, 0)
+        unseen = jnp.maximum(tokens.at[start + jnp.arange(width)].get(mode="clip"), 0)
+        logits, cache = self.model.extend(
+            state, unseen, start, num_valid=length - start, last_only=True
         )
-        first = choose(first_logits[0], length)
-        positions = length + jnp.arange(1, self.num_drafts, dtype=jnp.int32)
-        (_, cache), (rest, rest_logits) = lax.scan(draft_next, (first, cache), positions)
-        drafts = jnp.concatenate([first[None], rest])
+        root = Prediction(logits, None, cache)
+        draft, cache = self.grow(key, root, advance, length, sampling, implementation)
         if self.model.max_length is not None:  # it may hold fewer tokens than the target
-            fits = length + jnp.arange(self.num_drafts) <= self.model.max_length
-            drafts = jnp.where(fits, drafts, PADDING)
-        logits = jnp.concatenate([first_logits, rest_logits])
-        return Draft(drafts, logits, sampling if self.sampled else None), cache
+            tree = draft.tree or Tree.chain(self.num_drafts + 1)
+            fits = tree.positions(length - 1)[1:] <= self.model.max_length
+            draft = draft._replace(tokens=jnp.where(fits, draft.tokens, PADDING))
+        return draft, cache
 
 
 @jax.tree_util.register_dataclass

@@ -12,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 from tqdm.auto import tqdm
 
 from jaxspec.batching import Batch, Prompt, make_batch
-from jaxspec.decoding import Finish, State, decode_step, init
+from jaxspec.decoding import Finish, Logprobs, State, decode_step, init
 from jaxspec.implementation import Implementation
+from jaxspec.processors import Processor
 from jaxspec.protocols import Drafter, Model
 from jaxspec.rules.chain import Status
 from jaxspec.rules.distribution import Sampling
-from jaxspec.verification import Method
+from jaxspec.rules.methods import Method, Thresholds
 
 # The host looks in this often, to move the progress bar and to hear Ctrl-C.
 STEPS_PER_VISIT = 32
@@ -39,6 +40,7 @@ class Generation:
         num_drafted: Drafts proposed.
         num_accepted: Drafts that became output.
         seconds: The whole batch's decoding time, without compilation and the prompts.
+        logprobs: Of each token, if asked for.
     """
 
     tokens: list[int]
@@ -48,6 +50,7 @@ class Generation:
     num_drafted: int
     num_accepted: int
     seconds: float = dataclasses.field(compare=False)
+    logprobs: list[float] | None = None
 
     @property
     def mean_accepted_length(self) -> float:
@@ -64,6 +67,12 @@ class _Tally(NamedTuple):
     num_steps: Int[Array, " batch"]
     num_drafted: Int[Array, " batch"]
     num_accepted: Int[Array, " batch"]
+    logprobs: Float[Array, "batch capacity"] | None
+
+    @classmethod
+    def empty(cls, state: State, with_logprobs: bool) -> "_Tally":
+        logprobs = jnp.zeros(state.tokens.shape, jnp.float32) if with_logprobs else None
+        return cls._make([*(jnp.zeros_like(state.length) for _ in range(4)), logprobs])
 
 
 def generate(
@@ -74,18 +83,21 @@ def generate(
     *,
     max_new_tokens: int | Sequence[int] = 128,
     sampling: Sampling | Sequence[Sampling] = Sampling(),
+    processor: Processor | Sequence[Processor] | None = None,
     stop_tokens: Sequence[int] | Sequence[Sequence[int]] | None = None,
     capacity: int | None = None,
     method: Method = "auto",
+    lossy: Thresholds | None = None,
+    logprobs: Logprobs = False,
     implementation: Implementation | None = None,
     stream: Callable[[int, list[int]], None] | None = None,
     progress: bool = False,
 ) -> Any:
     """Generates tokens with the target's distribution, whatever the drafter proposes.
 
-    `key`, `max_new_tokens`, `sampling` and `stop_tokens` each take one value for all prompts
-    or one for each. Prompt lengths and the capacity are rounded up, so that similar calls
-    share their compiled code.
+    `key`, `max_new_tokens`, `sampling`, `processor` and `stop_tokens` each take one value for
+    all prompts or one for each. Prompt lengths and the capacity are rounded up, so that similar
+    calls share their compiled code.
 
     Args:
         key: A JAX random key, which a batch splits. Give one key for each prompt to make a
@@ -95,9 +107,12 @@ def generate(
         prompts: One list of token ids, or a list of such lists of any lengths.
         max_new_tokens: The length budget.
         sampling: Temperature and filters.
+        processor: Changes the target's logits first; see `jaxspec.processors`.
         stop_tokens: Tokens that end a sequence; the target's own by default.
         capacity: Room for a prompt and its output; by default enough, or all the target has.
         method: As in `verify`. "target_only" gives the text that plain decoding would.
+        lossy: As in `verify`.
+        logprobs: As in `decode_step`.
         implementation: As in `verify`.
         stream: Called after each step with a prompt's index and its new tokens.
         progress: Show a progress bar.
@@ -109,7 +124,7 @@ def generate(
         RuntimeWarning: If a sequence ends because the target's logits were not finite.
     """
     batch, capacity, single = make_batch(
-        key, target, prompts, max_new_tokens, sampling, stop_tokens, capacity
+        key, target, prompts, max_new_tokens, sampling, processor, stop_tokens, capacity
     )
     # Flattening a large model takes milliseconds, so it is done once.
     weights, structure = jax.tree.flatten((target, drafter))
@@ -118,11 +133,15 @@ def generate(
             f"the target and the drafter must be pytrees of arrays; got a {type(opaque[0])}"
         )
     weights = jax.device_put(weights)
-    advance = functools.partial(
-        _advance, structure, weights, method=method, implementation=implementation
-    )
+    options = {
+        "method": method,
+        "lossy": lossy,
+        "logprobs": logprobs,
+        "implementation": implementation,
+    }
+    advance = functools.partial(_advance, structure, weights, options=tuple(options.items()))
     state = _init(structure, weights, batch, capacity=capacity)
-    tally = _Tally(*(jnp.zeros(len(batch.lengths), jnp.int32) for _ in _Tally._fields))
+    tally = _Tally.empty(state, bool(logprobs))
     state, tally = jax.block_until_ready(advance(state, tally, 0))  # compiles
 
     started = time.perf_counter()
@@ -156,6 +175,9 @@ def generate(
             num_drafted=int(tally.num_drafted[i]),
             num_accepted=int(tally.num_accepted[i]),
             seconds=seconds,
+            logprobs=None
+            if tally.logprobs is None
+            else tally.logprobs[i, start : lengths[i]].tolist(),
         )
         for i, start in enumerate(batch.lengths)
     ]
@@ -174,6 +196,7 @@ def _init(structure: Any, weights: list[Array], batch: Batch, *, capacity: int) 
             prompt_length=one.lengths,
             max_new_tokens=one.budgets,
             sampling=one.sampling,
+            processor=one.processor,
             stop_tokens=one.stop_tokens,
             capacity=capacity,
         )
@@ -182,7 +205,7 @@ def _init(structure: Any, weights: list[Array], batch: Batch, *, capacity: int) 
 
 @functools.partial(
     jax.jit,
-    static_argnames=("structure", "method", "implementation"),
+    static_argnames=("structure", "options"),
     donate_argnames=("state", "tally"),
 )
 def _advance(
@@ -192,30 +215,32 @@ def _advance(
     tally: _Tally,
     num_steps: int,
     *,
-    method: Method,
-    implementation: Implementation | None,
+    options: tuple[tuple[str, Any], ...],
 ) -> tuple[State, _Tally]:
     """Takes `num_steps` steps on the device, or fewer if every sequence finishes."""
     target, drafter = jax.tree.unflatten(structure, weights)
-    step = jax.vmap(
-        functools.partial(
-            decode_step, target, drafter, method=method, implementation=implementation
+
+    @jax.vmap
+    def step(before: State, tally: _Tally) -> tuple[State, _Tally]:
+        after, info = decode_step(target, drafter, before, **dict(options))
+        logprobs = tally.logprobs
+        if logprobs is not None:
+            places = before.length + jnp.arange(len(info.tokens))
+            logprobs = logprobs.at[places].set(info.logprobs, mode="drop")
+        return after, _Tally(
+            tally.status | info.status,
+            tally.num_steps + (before.finish == Finish.RUNNING.value),
+            tally.num_drafted + info.num_drafted,
+            tally.num_accepted + info.num_accepted,
+            logprobs,
         )
-    )
 
     def goes_on(carry: tuple[State, _Tally, Any]) -> Array:
         state, _, steps_left = carry
         return (steps_left > 0) & jnp.any(state.finish == Finish.RUNNING.value)
 
     def take_step(carry: tuple[State, _Tally, Any]) -> tuple[State, _Tally, Any]:
-        before, tally, steps_left = carry
-        after, info = step(before)
-        tally = _Tally(
-            tally.status | info.status,
-            tally.num_steps + (before.finish == Finish.RUNNING.value),
-            tally.num_drafted + info.num_drafted,
-            tally.num_accepted + info.num_accepted,
-        )
-        return after, tally, steps_left - 1
+        state, tally, steps_left = carry
+        return *step(state, tally), steps_left - 1
 
     return lax.while_loop(goes_on, take_step, (state, tally, num_steps))[:2]

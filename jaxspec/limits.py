@@ -1,12 +1,13 @@
 """What a model can hold and take back, and the errors for asking more of it."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxspec import checks
-from jaxspec.protocols import Model
+from jaxspec.protocols import Model, TreeModel
 
 
 def fitting_capacity(model: Model, wanted: int) -> int:
@@ -34,6 +35,15 @@ def check_prompt(
             f"{max_length}, output included"
         )
     return ids
+
+
+def check_trees(role: str, model: Model) -> TreeModel:
+    if not hasattr(model, "compact"):
+        raise ValueError(
+            f"the {role}, a {type(model).__name__}, cannot read trees; "
+            "draft a chain, or see jaxspec.protocols.TreeModel"
+        )
+    return cast(TreeModel, model)
 
 
 def check_rollback(role: str, model: Model, needed: int) -> None:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxspec.implementation import Implementation
 from jaxspec.rules.distribution import Sampling
+from jaxspec.rules.tree import Tree
 
 
 class Model(Protocol):
@@ -52,22 +53,58 @@ class Model(Protocol):
         """
 
 
+class Branches(NamedTuple):
+    """Where some tokens stand in a tree, whose nodes take up consecutive cache entries.
+
+    Attributes:
+        num_cached: Nodes already in the cache, just before `start`. The tree's first entry is
+            `start - num_cached`, and every token sees all that comes before that.
+        depths: A token's position is that of the tree's first entry plus its depth.
+        mask: Which of the tree's entries each token sees, its own included.
+    """
+
+    num_cached: Int[Array, ""]
+    depths: Int[Array, " T"]
+    mask: Bool[Array, "T nodes"]
+
+
+class TreeModel(Model, Protocol):
+    """A model that can verify and draft trees."""
+
+    def extend(
+        self,
+        cache: Any,
+        tokens: Int[Array, " T"],
+        start: Int[ArrayLike, ""],
+        *,
+        num_valid: Int[ArrayLike, ""] | None = None,
+        last_only: bool = False,
+        branches: Branches | None = None,
+    ) -> tuple[Float[Array, "rows vocab"], Any]:
+        """With `branches`, tokens are still cached in order from `start`."""
+
+    def compact(self, cache: Any, start: Int[Array, ""], path: Int[Array, " N"]) -> Any:
+        """Moves entry `start + path[i]` to `start + i`, wherever `path[i]` is not -1."""
+
+
 class Draft(NamedTuple):
     """A drafter's proposal.
 
     Attributes:
-        tokens: Target ids; -1 ends the chain. The choice to end it must not depend on the
-            token that would have come next.
-        logits: What each token was chosen from, if there is such a thing.
+        tokens: Target ids; -1 ends a chain or a branch. The choice to end it must not depend
+            on the token that would have come next.
+        logits: What the tokens were chosen from, if there is such a thing; rows as in `verify`.
         sampling: How the tokens were sampled from `logits`, or None if they were not. Only
             sampled drafts can be verified by their probabilities.
         vocab: The target id of each column of `logits`, if not its own index.
+        tree: How the tokens branch; None for a chain.
     """
 
     tokens: Int[Array, " K"]
-    logits: Float[Array, "K draft_vocab"] | None = None
+    logits: Float[Array, "rows draft_vocab"] | None = None
     sampling: Sampling | None = None
     vocab: Int[Array, " draft_vocab"] | None = None
+    tree: Tree | None = None
 
 
 class Drafter(Protocol):

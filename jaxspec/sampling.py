@@ -1,6 +1,7 @@
 """Sampling one token from a row of logits."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,11 @@ from jaxtyping import Float, Int, PRNGKeyArray, UInt32
 
 from jaxspec import checks
 from jaxspec.implementation import Implementation, run
+from jaxspec.pallas.rows import Rows
 from jaxspec.pallas.sample import sample_rows
-from jaxspec.pallas.survey import Rows
 from jaxspec.rules.chain import PADDING
-from jaxspec.rules.distribution import Sampling, find_cut, scale_of, weigh
+from jaxspec.rules.distribution import Sampling, scale_of, weigh
+from jaxspec.rules.filters import Ladder, find_cut
 from jaxspec.rules.noise import BLOCK, Noise, Stream, key_words, race
 
 
@@ -67,10 +69,14 @@ def probabilities(
 @jax.jit
 def row_probs(logits: Float[Array, " vocab"], sampling: Sampling) -> Float[Array, " vocab"]:
     wide = logits.astype(jnp.float32)
-    peak = jnp.max(wide)
-    cut = find_cut(sampling, peak, lambda term: jnp.sum(term(wide)), logits.dtype)
-    weights = weigh(wide, peak, scale_of(sampling.temperature), cut)
-    total = jnp.sum(weights)
+    peak, scale = jnp.max(wide), scale_of(sampling.temperature)
+
+    def total_from(cut: Array, term: Callable[[Array], Array]) -> Array:
+        return jnp.sum(jnp.where(wide >= cut, term(wide), 0))
+
+    ladder = Ladder(logits.dtype, peak, peak - 8)
+    cut, total = find_cut(sampling, ladder, jnp.sum(weigh(wide, peak, scale)), total_from)
+    weights = weigh(wide, peak, scale, cut)
     one_hot = jnp.arange(len(wide)) == jnp.argmax(wide)
     probs = jnp.where(sampling.temperature == 0, one_hot, jnp.minimum(weights / total, 1))
     return jnp.where(total > 0, probs, jnp.nan)
@@ -80,13 +86,16 @@ def all_probs(rows: Rows) -> Float[Array, "rows vocab"]:
     return jax.vmap(row_probs, (0, None))(rows.logits, rows.sampling)
 
 
-def draw(weights: Float[Array, " vocab"], noise: Noise, stream: Stream) -> Int[Array, ""]:
-    """Races the blocks of tokens, then the tokens of the winner; -1 if the weights are NaN."""
+def draw(
+    weights: Float[Array, " vocab"], noise: Noise, stream: Stream, rival: ArrayLike = 0
+) -> Int[Array, ""]:
+    """Races the blocks of tokens, then those of the winner; -1 if none beats the `rival` score."""
     blocks = jnp.pad(weights, (0, -len(weights) % BLOCK)).reshape(-1, BLOCK)
-    block = race(blocks.sum(axis=1), noise.block_clocks(stream, jnp.arange(len(blocks))))
+    scores = blocks.sum(axis=1) / noise.block_clocks(stream, jnp.arange(len(blocks)))
+    block = jnp.argmax(scores).astype(jnp.int32)
     lanes = jnp.arange(min(BLOCK, len(weights)))
     lane = race(blocks[block, : len(lanes)], noise.token_clocks(stream, lanes))
-    return jnp.where(jnp.sum(weights) > 0, block * BLOCK + lane, PADDING)
+    return jnp.where(scores[block] > rival, block * BLOCK + lane, PADDING)
 
 
 def draw_rows(rows: Rows, noise: Noise) -> Int[Array, " rows"]:

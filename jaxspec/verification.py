@@ -1,7 +1,7 @@
-"""Exact verification of a chain of drafts, from logits."""
+"""Exact verification of a chain or a tree of drafts, from logits."""
 
 import functools
-from typing import Literal, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,52 +10,59 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray, UInt32
 
-from jaxspec import checks
+from jaxspec import checks, verifiers
 from jaxspec.implementation import Implementation, run
-from jaxspec.pallas import verify as kernels
-from jaxspec.pallas.survey import Rows
-from jaxspec.rules.chain import PADDING, Verdict, residual, stop_by_match, stop_by_ratio
+from jaxspec.pallas.lowering import Backend
+from jaxspec.pallas.rows import Rows
+from jaxspec.pallas.verify import match_chain, weigh_chain
+from jaxspec.pallas.verify_tree import match_tree, weigh_tree
+from jaxspec.rules.chain import PADDING, Verdict
 from jaxspec.rules.distribution import Sampling
 from jaxspec.rules.drafts import Drafts
-from jaxspec.rules.indexing import take
-from jaxspec.rules.noise import Noise, Stream, key_words
-from jaxspec.sampling import all_probs, draw, draw_rows, may_filter, scalar_sampling
-
-Method = Literal["auto", "target_only", "token"]
+from jaxspec.rules.methods import Method, Thresholds, Verifier, choose_verifier
+from jaxspec.rules.noise import Noise, key_words
+from jaxspec.rules.tree import Tree
+from jaxspec.sampling import may_filter, scalar_sampling
 
 
 def verify(
     key: PRNGKeyArray,
     draft_tokens: Int[ArrayLike, " K"],
     target_logits: Float[ArrayLike, "K+1 vocab"],
-    draft_logits: Float[ArrayLike, "K draft_vocab"] | None = None,
+    draft_logits: Float[ArrayLike, "rows draft_vocab"] | None = None,
     *,
     sampling: Sampling = Sampling(),
     draft_sampling: Sampling | None = None,
     draft_vocab: Int[ArrayLike, " draft_vocab"] | None = None,
+    tree: Tree | None = None,
     position: Int[ArrayLike, ""] | None = None,
     method: Method = "auto",
+    lossy: Thresholds | None = None,
     implementation: Implementation | None = None,
 ) -> Verdict:
-    """Accepts a prefix of the drafts and adds one token, distributed as the target's own.
+    """Accepts a path through the drafts and adds one token, distributed as the target's own.
 
     With target distribution p and draft distribution q, "token" accepts draft x with
     probability min(1, p(x) / q(x)) and replaces the first failure by a draw from
-    max(p - q, 0). "target_only" samples each row as `sample` would and accepts drafts while
-    they match. At temperature 0 both are greedy verification.
+    max(p - q, 0). "block" judges the whole chain at once, and accepts more. "recursive" and
+    "traversal" are the same two for sampled trees. "target_only" samples each row as `sample`
+    would and follows the drafts that match. At temperature 0 all are greedy verification.
 
     Args:
-        key: A JAX random key. "token" needs a fresh one each round; "target_only" needs a
-            fresh key or a later `position`.
-        draft_tokens: Target ids. -1 ends the chain early.
-        target_logits: Row i predicts the token after the first i drafts.
-        draft_logits: Row i is what draft i was sampled from. Leave it out for drafts that
-            were chosen in any other way.
+        key: A JAX random key, fresh each round. For "target_only" a later `position` will do.
+        draft_tokens: Target ids. -1 ends a chain, or a branch, early.
+        target_logits: Row i predicts the token after node i. Node 0 is the last committed
+            token, and node i + 1 is draft i.
+        draft_logits: Row i is what the drafts after node i were sampled from: K rows for a
+            chain, K + 1 for a tree. Leave it out for drafts chosen in any other way.
         sampling: The target's temperature and filters.
         draft_sampling: How the drafts were drawn from `draft_logits`; `sampling` by default.
         draft_vocab: The target id of each column of `draft_logits`, if not its own index.
-        position: Row i uses the noise of `position + i`; 0 by default.
-        method: "auto" is "token" with `draft_logits` and "target_only" without.
+        tree: How the nodes branch; None for a chain.
+        position: A row uses the noise of `position` plus its depth; 0 by default.
+        method: "auto" is "block" for a sampled chain, "traversal" for a sampled tree, and
+            otherwise "target_only". A method that would bias the output raises.
+        lossy: Makes "target_only" accept more, at the price of the distribution.
         implementation: "triton", "interpret", "xla", or None for the fastest that works.
 
     Returns:
@@ -69,21 +76,27 @@ def verify(
 
     References:
         Leviathan, Kalman and Matias, "Fast Inference from Transformers via Speculative
-        Decoding", 2023.
+        Decoding", 2023. Sun et al., "Block Verification Accelerates Speculative Decoding",
+        2024. Chen et al., "Sequoia", 2024. Weng et al., "Traversal Verification for
+        Speculative Tree Decoding", 2025.
     """
     tokens = checks.integers("draft_tokens", draft_tokens, ("K",))
     logits = checks.floats("target_logits", target_logits, (len(tokens) + 1, "vocab"))
-    target = Rows(logits, scalar_sampling("sampling", sampling))
-    method = choose_method(method, "draft_logits", draft_logits is not None)
-    draft_sampling = sampling if draft_sampling is None else draft_sampling
+    sources = [Rows(logits, scalar_sampling("sampling", sampling))]
+    sampled_tree = check_tree(tree, len(logits))
+    verifier = choose_verifier(
+        method, "draft_logits", draft_logits is not None, sampled_tree, lossy
+    )
 
-    draft, draft_size = None, 0
+    samplings, draft_size = [sampling], 0
     if draft_logits is not None:
-        draft_logits = checks.floats("draft_logits", draft_logits, (len(tokens), "draft_vocab"))
+        num_rows = len(tokens) + (tree is not None)
+        draft_logits = checks.floats("draft_logits", draft_logits, (num_rows, "draft_vocab"))
         draft_size = draft_logits.shape[1]
-        if method == "token":
-            drawn_by = scalar_sampling("draft_sampling", draft_sampling)
-            draft = Rows(at_least_one_row(draft_logits, 0), drawn_by)
+        if verifier.method != "target_only":
+            samplings.append(sampling if draft_sampling is None else draft_sampling)
+            drawn_by = scalar_sampling("draft_sampling", samplings[1])
+            sources.append(Rows(at_least_one_row(draft_logits, 0), drawn_by))
     if draft_vocab is not None:
         _check_one_to_one(draft_vocab)
         draft_vocab = checks.integers("draft_vocab", draft_vocab, (draft_size or "draft_vocab",))
@@ -92,25 +105,23 @@ def verify(
     return _verify(
         key_words(checks.key(key)),
         checks.integers("position", 0 if position is None else position, ()),
+        Tree.chain(len(logits)) if tree is None and verifier.lossy else tree,
         Drafts.locate(at_least_one_row(tokens, PADDING), logits.shape[1], draft_size, draft_vocab),
-        target,
-        draft,
-        filtered=may_filter(logits, sampling, sampling if draft is None else draft_sampling),
+        sources,
+        verifier=verifier,
+        filtered=may_filter(logits, *samplings),
         implementation=implementation,
     )
 
 
-def choose_method(method: Method, name: str, has_distribution: bool) -> Method:
-    """Resolves "auto", and refuses a method that needs the missing argument `name`."""
-    checks.option("method", method, get_args(Method))
-    if method == "auto":
-        return "token" if has_distribution else "target_only"
-    if method == "token" and not has_distribution:
-        raise ValueError(
-            f'method="token" needs {name}, to know how the drafts were sampled; got none. '
-            'Use method="target_only" for drafts that were not sampled.'
-        )
-    return method
+def check_tree(tree: Tree | None, num_nodes: int) -> bool | None:
+    """Returns whether the tree is sampled, or None for no tree."""
+    if tree is None:
+        return None
+    if not isinstance(tree, Tree):
+        raise TypeError(f"tree must be a jaxspec.Tree; got {tree!r}")
+    checks.integers("tree.parents", tree.parents, (num_nodes,))
+    return tree.sampled
 
 
 def at_least_one_row(array: Array, fill: int) -> Array:
@@ -125,49 +136,37 @@ def _check_one_to_one(draft_vocab: ArrayLike) -> None:
             raise ValueError(f"draft_vocab must hold distinct ids, 0 or more; got {wrong[0]}")
 
 
-@functools.partial(jax.jit, static_argnames=("filtered", "implementation"))
+@functools.partial(jax.jit, static_argnames=("verifier", "filtered", "implementation"))
 def _verify(
     key: UInt32[Array, "2"],
     position: Int[Array, ""],
+    tree: Tree | None,
     drafts: Drafts,
-    target: Rows,
-    draft: Rows | None,
+    sources: list[Rows],
     *,
+    verifier: Verifier,
     filtered: bool,
     implementation: Implementation | None,
 ) -> Verdict:
-    if draft is None:
-        return run(
-            implementation,
-            lambda: _target_only(Noise.of(key, position), drafts, target),
-            lambda backend: kernels.verify_target_only(
-                key, position, drafts, target, filtered=filtered, backend=backend
-            ),
-        )
-    return run(
-        implementation,
-        lambda: _token(Noise.of(key, position), drafts, target, draft),
-        lambda backend: kernels.verify_token(
-            key, position, drafts, target, draft, filtered=filtered, backend=backend
-        ),
-    )
+    noise, target, as_block = Noise.of(key, position), sources[0], verifier.method == "block"
 
+    def definition() -> Verdict:
+        if tree is None and verifier.matches_samples:
+            return verifiers.match_chain(noise, drafts, target)
+        if tree is None:
+            return verifiers.weigh_chain(noise, drafts, *sources, as_block=as_block)
+        if verifier.matches_samples:
+            return verifiers.match_tree(noise, tree, drafts, target)
+        return verifiers.weigh_tree(noise, tree, drafts, sources, verifier)
 
-def _target_only(noise: Noise, drafts: Drafts, target: Rows) -> Verdict:
-    samples = draw_rows(target, noise)
-    tokens, _, known = drafts.read(take, jnp.arange(len(samples), dtype=jnp.int32))
-    stop = stop_by_match(tokens, known, samples)
-    return stop.verdict(tokens, samples[stop.row])
+    def kernels(backend: Backend) -> Verdict:
+        options: dict[str, Any] = {"filtered": filtered, "backend": backend}
+        if tree is None and verifier.matches_samples:
+            return match_chain(key, position, drafts, target, **options)
+        if tree is None:
+            return weigh_chain(key, position, drafts, *sources, as_block=as_block, **options)
+        if verifier.matches_samples:
+            return match_tree(key, position, tree, drafts, target, **options)
+        return weigh_tree(key, position, tree, drafts, sources, verifier=verifier, **options)
 
-
-def _token(noise: Noise, drafts: Drafts, target: Rows, draft: Rows) -> Verdict:
-    p, q = all_probs(target), all_probs(draft)
-    rows, ids = (jnp.arange(size, dtype=jnp.int32) for size in p.shape)
-    tokens, columns, known = drafts.read(take, rows)
-    usable, coins = ~jnp.isnan(p[:, 0]), noise.ahead(rows).coin()
-    stop = stop_by_ratio(
-        tokens, known, usable, take(p, rows, tokens), take(q, rows, columns), coins
-    )
-    excess = residual(p[stop.row], take(q, stop.row, drafts.columns_of(take, ids)))
-    weights = jnp.where(stop.rejected & jnp.any(excess > 0), excess, p[stop.row])
-    return stop.verdict(tokens, draw(weights, noise.ahead(stop.row), Stream.RESAMPLE))
+    return run(implementation, definition, kernels)

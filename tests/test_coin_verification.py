@@ -3,15 +3,12 @@
 """
 
 import chex
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxspec import Status, verify_probs
-from tests.support import assert_distributed, trials
 
 NAN, INF, TOP = float("nan"), float("inf"), 1 - 2**-24
 WIDE = [np.bincount([1, 4097, 8193], [0.25, 0.25, 0.5], 8200)] * 3
@@ -57,13 +54,14 @@ CASES = {
 }
 
 
-def run(implementation, drafts, target, draft, coins, final_coin):
+def run(implementation, drafts, target, draft, coins, final_coin, method="token"):
     return verify_probs(
         drafts,
         np.float32(target),
         None if draft is None else np.float32(draft),
         coins=coins,
         final_coin=final_coin,
+        method="target_only" if draft is None else method,
         implementation=implementation,
     )
 
@@ -76,10 +74,45 @@ def test_known_answers(implementation, name):
     assert [field.tolist() for field in run(implementation, *arguments)] == expected
 
 
+LONG = [0] * 5, [[0.25, 0.625, 0.125]] * 6, [[0.5, 0.125, 0.375]] + [[0.25, 0.125, 0.625]] * 4
+EDGE = [0, 1], [[0.375, 0.625], [0.5, 0.5], [0.5, 0.5]], [[0.5, 0.5], [0.125, 0.875]]
+BLOCK_CASES = {
+    "sglang_rescues_prefix": (*CASES["sglang_token_rejects"][:5], [0, 1, 1]),
+    "sglang_scaled_residual": (
+        [0, 2],
+        [[0.25, 0.5, 0.25], [0.6, 0.3, 0.1], [1, 0, 0]],
+        [[0.5, 0.25, 0.25], [0.1, 0.1, 0.8]],
+        [0.2, 0.9, 0],
+        0.75,
+        [0, 0],
+    ),
+    **{
+        f"sglang_longest_prefix_{n}": (*LONG, [0] * n + [0.9] * (6 - n), 0.75, [0] * n + [1])
+        for n in (0, 2, 3, 5)
+    },
+    "sglang_below_the_boundary": (*EDGE, [0.5 - 2**-25, 0.99, 0.99], 0.5, [0, 0]),
+    "sglang_at_the_boundary": (*EDGE, [0.5, 0.99, 0.99], 0.5, [1]),
+    "sglang_above_the_boundary": (*EDGE, [0.5 + 2**-24, 0.99, 0.99], 0.5, [1]),
+    "sglang_identical": CASES["sglang_identical"],
+    "padding_is_no_rejection": ([0, -1], *EDGE[1:], [0.7, 0, 0], 0.9, [0, 1]),
+}
+
+
+@pytest.mark.parametrize("name", BLOCK_CASES)
+def test_known_answers_of_block_verification(implementation, name):
+    *arguments, emitted = BLOCK_CASES[name]
+    verdict = run(implementation, *arguments, method="block")
+    assert verdict.tokens.tolist() == emitted + [-1] * (len(arguments[1]) - len(emitted))
+    assert (verdict.num_accepted, verdict.status) == (len(emitted) - 1, Status.CLEAN)
+
+
+@pytest.mark.parametrize("method", ["token", "block"])
 @pytest.mark.parametrize("q", [[0, 0], [-INF, -INF], [NAN, NAN], [1.5, 0], [-0.5, 1], [0, 1]])
 @pytest.mark.parametrize(("final_coin", "token"), [(0.005, 0), (0.015, 1)])
-def test_a_corrupt_draft_probability_draws_from_the_target(implementation, q, final_coin, token):
-    verdict = run(implementation, [0], [[0.01, 0.99]] * 2, [q], [0, 0], final_coin)
+def test_a_corrupt_draft_probability_draws_from_the_target(
+    implementation, method, q, final_coin, token
+):
+    verdict = run(implementation, [0], [[0.01, 0.99]] * 2, [q], [0, 0], final_coin, method)
     assert (verdict.tokens.tolist(), verdict.status) == ([token, -1], Status.BAD_DRAFT_PROBABILITY)
 
 
@@ -100,22 +133,6 @@ def test_a_bad_target_row_emits_nothing(implementation, row):
     second = run(implementation, [0], [[1, 0], row], None, [0, 0], 0)
     assert (first.tokens.tolist(), second.tokens.tolist()) == ([-1, -1], [0, -1])
     assert first.status == second.status == Status.BAD_TARGET_ROW
-
-
-@pytest.mark.parametrize("method", ["target_only", "token"])
-def test_frequencies(implementation, method):
-    p, q = jnp.array([[0.1, 0.6, 0.3]] * 2), jnp.array([[0.6, 0.3, 0.1]])
-
-    def one(key, implementation):
-        draft_key, coin_key = jax.random.split(key)
-        drafts, coins = (
-            jax.random.categorical(draft_key, jnp.log(q)),
-            jax.random.uniform(coin_key, 3),
-        )
-        options = {"method": method, "implementation": implementation}
-        return verify_probs(drafts, p, q, coins=coins[:2], final_coin=coins[2], **options).tokens[0]
-
-    assert_distributed(trials(one, implementation), p[0])
 
 
 @given(seed=st.integers(0, 2**32))

@@ -144,7 +144,7 @@ def test_64_bit_mode_changes_nothing():
         ({"sampling": Sampling(jnp.ones(3))}, r"temperature must be a scalar or have shape \(2,\)"),
         ({"key": jax.random.split(KEY, 3)}, r"key must have shape \[2\]; got \[3\]"),
         ({"drafter": object()}, "must be pytrees of arrays; got a <class 'object'>"),
-        ({"method": "block"}, "method must be one of"),
+        ({"method": "best"}, "method must be one of"),
     ],
 )
 def test_bad_arguments_are_named(changes, message):

@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 GREEDY = Sampling(temperature=0.0)
 NAN, INF = float("nan"), float("inf")
 
-both_methods = pytest.mark.parametrize("method", ["target_only", "token"])
+each_method = pytest.mark.parametrize("method", ["target_only", "token", "block"])
 
 
 def certain(*tokens, size=5):
@@ -70,12 +70,23 @@ def first_tokens(implementation, p, q, **options):
     return fixed_draft(implementation, None, p, logits_of([q]), **options)
 
 
+def chain_round(key, implementation, target, draft, method):
+    tokens = jax.random.categorical(jax.random.fold_in(key, 1), draft)
+    return verify(key, tokens, target, draft, method=method, implementation=implementation)
+
+
+def chain_trials(implementation, p, q, method, count=4000):
+    return trials(
+        chain_round, implementation, logits_of(p), logits_of(q), method=method, count=count
+    )
+
+
 def assert_rate(outcomes, rate):
     assert_distributed(outcomes.astype(int), [1 - rate, rate])
 
 
 class TestDistribution:
-    @both_methods
+    @each_method
     def test_drafting_and_verifying_may_share_a_key(self, implementation, method):
         # Shared noise would move only 3% of the mass, so this takes more trials.
         p, q = [0.1, 0.6, 0.3], [0.6, 0.3, 0.1]
@@ -112,7 +123,7 @@ class TestDistribution:
         verdicts = first_tokens(implementation, [0.3, 0.7, 0], [0.5, 0.5, 0], draft_sampling=GREEDY)
         assert_distributed(verdicts.tokens[:, 0], [0.3, 0.7])
 
-    @both_methods
+    @each_method
     @pytest.mark.parametrize("sampling", [Sampling(top_p=0.5), Sampling(0.5, top_p=0.7), GREEDY])
     def test_the_targets_filters_apply_after_temperature(self, implementation, method, sampling):
         options = {"sampling": sampling, "draft_sampling": Sampling(), "method": method}
@@ -135,18 +146,22 @@ class TestDistribution:
         assert_distributed(verdicts.tokens[:, 0], [0.2, 0.3, 0.5])
         assert not verdicts.status.any()
 
-    def test_accepted_length_on_the_example_of_sun_et_al(self, implementation):
-        target, draft = logits_of([[1 / 3, 2 / 3]] * 3), logits_of([[2 / 3, 1 / 3]] * 2)
+    @pytest.mark.parametrize(
+        ("method", "ninths"),
+        [("token", [3, 2, 4]), ("block", [3, 1, 5]), ("auto", [3, 1, 5])],  # means 10/9 and 11/9
+    )
+    def test_accepted_length_on_the_example_of_sun_et_al(self, implementation, method, ninths):
+        verdicts = chain_trials(implementation, [[1 / 3, 2 / 3]] * 3, [[2 / 3, 1 / 3]] * 2, method)
+        assert_distributed(verdicts.num_accepted, ninths)
 
-        def one(key, implementation):
-            tokens = jax.random.categorical(jax.random.fold_in(key, 1), draft)
-            return verify(key, tokens, target, draft, implementation=implementation).num_accepted
-
-        assert_distributed(trials(one, implementation), [3 / 9, 2 / 9, 4 / 9])  # mean 10/9
+    def test_block_verification_draws_from_the_scaled_residual(self, implementation):
+        p, q = [[0.25, 0.5, 0.25], [0.6, 0.3, 0.1], [1, 0, 0]], [[0.5, 0.25, 0.25], [0.1, 0.1, 0.8]]
+        tokens = chain_trials(implementation, p, q, "block", count=20_000).tokens
+        assert_distributed(tokens[(tokens[:, 0] == 0) & (tokens[:, 2] < 0), 1], [0.8, 0.2, 0])
 
 
 class TestChains:
-    @both_methods
+    @each_method
     @pytest.mark.parametrize(
         ("drafts", "tokens", "path"),
         [
@@ -169,7 +184,7 @@ class TestChains:
         )
         assert [field.tolist() for field in verdict] == [tokens, max(path), path, 0]
 
-    @both_methods
+    @each_method
     def test_padding_is_not_the_last_token(self, implementation, method):
         target = certain(1, 4, 0)
         verdict = verify(
@@ -177,7 +192,7 @@ class TestChains:
         )
         assert (verdict.tokens.tolist(), verdict.num_accepted) == ([1, 4, -1], 1)
 
-    @both_methods
+    @each_method
     @pytest.mark.parametrize("length", [0, 1])
     def test_padding_equals_a_shorter_chain(self, implementation, method, length):
         run = functools.partial(verify, method=method, implementation=implementation)
@@ -197,7 +212,7 @@ class TestChains:
             verdict = verify(key, drafts, target, position=10, implementation=implementation)
             assert verdict.tokens.tolist() == text[: kept + 1] + [-1] * (3 - kept)
 
-    @both_methods
+    @each_method
     @settings(max_examples=12)
     @given(
         seed=st.integers(0, 2**32 - 1),
@@ -211,14 +226,14 @@ class TestChains:
         )
         chex.assert_trees_all_equal(run(implementation=implementation), run(implementation="xla"))
 
-    @both_methods
+    @each_method
     def test_a_sequence_is_unchanged_by_its_batch(self, implementation, method):
         run = functools.partial(verify, method=method, implementation=implementation)
         cases = [random_case(seed, size=600) for seed in range(4, 12)]
         batch = jax.vmap(run)(*(jnp.stack(column) for column in zip(*cases, strict=True)))
         chex.assert_trees_all_equal(jax.tree.map(lambda x: x[3], batch), run(*cases[3]))
 
-    @both_methods
+    @each_method
     def test_nested_vmap_with_shared_arguments(self, implementation, method):
         _, tokens, target, draft = random_case(0, size=600)
 
@@ -238,7 +253,7 @@ class TestChains:
         run = jax.vmap(functools.partial(verify, KEY, implementation=implementation))
         assert run(np.zeros((0, 2), int), np.zeros((0, 3, 5))).tokens.shape == (0, 3)
 
-    @both_methods
+    @each_method
     def test_64_bit_mode_changes_nothing(self, implementation, method):
         case = random_case(2, size=600)
         run = functools.partial(verify, *case, sampling=Sampling(top_p=0.9), method=method)
@@ -258,7 +273,7 @@ class TestBadInput:
         assert (verdicts.status == Status.BAD_DRAFT_PROBABILITY).all()
         assert_distributed(verdicts.tokens[:, 0], [0.3, 0.7])
 
-    @both_methods
+    @each_method
     @pytest.mark.parametrize("token", [2, -2, 2**31 - 1])
     def test_a_draft_outside_both_vocabularies(self, implementation, method, token):
         draft = logits_of([[0.9, 0.1]])
@@ -266,6 +281,15 @@ class TestBadInput:
         assert not verdicts.num_accepted.any()
         assert (verdicts.status == Status.BAD_DRAFT_TOKEN).all()
         assert_distributed(verdicts.tokens[:, 0], [0.3, 0.7])
+
+    @pytest.mark.parametrize("flaw", ["draft", "target"])
+    def test_a_flaw_later_in_a_block_does_not_bias_the_first_token(self, implementation, flaw):
+        p, q = [[0.2, 0.8], [0.5, 0.5], [0.5, 0.5]], [[0.7, 0.3], [0.5, 0.5]]
+        (p if flaw == "target" else q)[1] = [NAN, NAN]
+        verdicts = chain_trials(implementation, p, q, "block")
+        assert_distributed(verdicts.tokens[:, 0], p[0])
+        bad_row = (verdicts.num_accepted == 1) * Status.BAD_TARGET_ROW
+        assert (verdicts.status == (bad_row if flaw == "target" else 1)).all()
 
     def test_a_64_bit_draft_does_not_wrap_into_the_vocabulary(self):
         assert verify(KEY, np.array([2**32 + 1]), certain(1, 2)).status == Status.BAD_DRAFT_TOKEN
@@ -286,7 +310,7 @@ class TestBadInput:
         verdict = run(jnp.array([1, 1, 2]))
         assert (verdict.tokens.tolist(), verdict.status) == ([1, -1], Status.BAD_DRAFT_PROBABILITY)
 
-    @both_methods
+    @each_method
     @pytest.mark.parametrize("sampling", [Sampling(), GREEDY, Sampling(top_k=1)])
     @pytest.mark.parametrize("bad", [[NAN] * 5, [0, 9, 0, 0, NAN], [0, INF, 0, 0, 0], [-INF] * 5])
     def test_a_bad_target_row_emits_nothing(self, implementation, method, sampling, bad):
@@ -313,6 +337,8 @@ class TestBadInput:
             ({"draft_tokens": [0, 1]}, r"target_logits must have shape \[3, vocab\]; got \[2, 5\]"),
             ({"draft_logits": np.zeros((2, 5))}, r"draft_logits must have shape \[1, draft_vocab"),
             ({"method": "token"}, "needs draft_logits"),
+            ({"method": "block"}, "needs draft_logits"),
+            ({"method": "traversal", "draft_logits": certain(0)}, "is not for a chain"),
             ({"method": "argmax"}, "method must be one of 'auto', .*; got 'argmax'"),
             ({"draft_vocab": [1, 1]}, "draft_vocab must hold distinct ids"),
             (

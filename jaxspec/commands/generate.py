@@ -15,7 +15,7 @@ from jaxspec.generation import Generation, generate
 from jaxspec.limits import check_prompt
 from jaxspec.protocols import Drafter
 from jaxspec.rules.distribution import Sampling
-from jaxspec.verification import Method
+from jaxspec.rules.methods import Method
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,4 +1,4 @@
-"""Draws a token from each surveyed row, reading one block of its logits."""
+"""Samples a token from each row of logits."""
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +7,12 @@ from jax.experimental import pallas as pl
 from jaxtyping import Int, UInt32
 
 from jaxspec.pallas import sizes
-from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, store
+from jaxspec.pallas.lowering import Backend, Ref, launch, store
+from jaxspec.pallas.race import draw, load_noise
+from jaxspec.pallas.rows import Rows
 from jaxspec.pallas.softmax import Softmax
-from jaxspec.pallas.survey import Rows, block_ids, survey
-from jaxspec.rules.chain import PADDING
-from jaxspec.rules.noise import BLOCK, Noise, Stream, race
+from jaxspec.pallas.survey import survey
+from jaxspec.rules.noise import Stream
 
 
 def sample_rows(
@@ -37,17 +38,7 @@ def sample_rows(
     )
 
 
-def load_noise(key: Ref, position: Ref) -> Noise:
-    return Noise(load(key, 0), load(key, 1), load(position))
-
-
 def _draw_tokens(key: Ref, position: Ref, source: Rows, tokens: Ref) -> None:
     row = pl.program_id(0)
     noise = load_noise(key, position).ahead(row)
-    blocks = iota(source.num_blocks)
-    block_clocks = noise.block_clocks(Stream.SAMPLE, blocks)
-    token_clocks = noise.token_clocks(Stream.SAMPLE, iota(BLOCK))
-    softmax = Softmax.read(source, row)
-    block = race(softmax.block_probs(blocks), block_clocks)
-    token = block * BLOCK + race(softmax.probs(block_ids(block)), token_clocks)
-    store(tokens, row, value=jnp.where(softmax.usable, token, PADDING))
+    store(tokens, row, value=draw(Softmax.read(source, row), noise, Stream.SAMPLE))

@@ -10,11 +10,13 @@ class Size(NamedTuple):
     num_warps: int
 
 
-CUTS = Size(tile=16384, num_warps=16)
+FILTER = Size(tile=32768, num_warps=16)
 SURVEY = Size(tile=8192, num_warps=4)
 DRAW_WARPS = 4
-TOKEN = Size(tile=4096, num_warps=8)
-PROBS = Size(tile=4096, num_warps=4)
+RATIO_WARPS = 8
+RACE_BLOCKS = 8
+PATH = Size(tile=32768, num_warps=16)
+WALK = Size(tile=8192, num_warps=16)
 QUANTIZE = Size(tile=2048, num_warps=4)
 ROTATE = Size(tile=1024, num_warps=4)
 TOP_K = Size(tile=8192, num_warps=16)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxspec.pallas.lowering import iota, load
-from jaxspec.pallas.survey import Rows, along_row, block_ids
+from jaxspec.pallas.rows import Rows, along_row, block_ids
 from jaxspec.rules.chain import at_row
 from jaxspec.rules.distribution import scale_of, weigh
 from jaxspec.rules.noise import BLOCK
@@ -32,7 +32,10 @@ class Softmax(NamedTuple):
         scale, greedy = scale_of(temperature), temperature == 0
         peaks, masses = _load_blocks(source, along_row(row), iota(source.num_blocks))
         peak = jnp.max(peaks, axis=-1)
-        total = jnp.sum(masses * weigh(peaks, along_row(peak), scale), axis=-1)
+        if source.totals is None:
+            total = jnp.sum(masses * weigh(peaks, along_row(peak), scale), axis=-1)
+        else:
+            total = load(source.totals, row)
 
         def find_argmax() -> Int[Array, "*rows"]:
             block = lax.argmax(peaks, row.ndim, jnp.int32)
@@ -61,9 +64,10 @@ class Softmax(NamedTuple):
         logits = self.source.load_logits(self.row, ids)
         return self._normalise(weigh(logits, self.peak, self.scale, self.cut), ids == self.argmax)
 
-    def block_probs(self, blocks: Int[Array, "*n"]) -> Float[Array, "*n"]:
+    def block_bounds(self, blocks: Int[Array, "*n"]) -> Float[Array, "*n"]:
+        """The blocks' probabilities; with a cut, at least those, as the survey saw no filter."""
         peaks, masses = _load_blocks(self.source, self.row, blocks)
-        weights = masses * weigh(peaks, self.peak, self.scale)
+        weights = masses * weigh(peaks, self.peak, self.scale, self.cut)
         return self._normalise(weights, blocks == lax.div(self.argmax, jnp.int32(BLOCK)))
 
     def _normalise(self, weights: Array, holds_argmax: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Chain verification from probabilities and given coins."""
+"""Verification from probabilities and given coins."""
 
 import functools
 import math
@@ -7,58 +7,72 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxspec.pallas import sizes
 from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, store
+from jaxspec.pallas.tiles import count_tiles, row_total, tile_ids, tile_totals
 from jaxspec.pallas.verdict import store_verdict, verdict_shape
-from jaxspec.rules.chain import Verdict, first_past, residual, stop_by_ratio
-from jaxspec.rules.drafts import Chain
+from jaxspec.rules.chain import Verdict, first_past
+from jaxspec.rules.drafts import Drafts
+from jaxspec.rules.methods import Verifier
+from jaxspec.rules.tree import Tree
+from jaxspec.rules.walks import Nodes, StoredRow, walk
 
 
 def verify_probs(
-    chain: Chain, coins: Float[Array, " K+1"], final_coin: Float[Array, ""], *, backend: Backend
+    tree: Tree,
+    drafts: Drafts,
+    sources: list[Float[Array, "_ _"]],
+    coins: Float[Array, " K+1"],
+    final_coin: Float[Array, ""],
+    *,
+    verifier: Verifier,
+    backend: Backend,
 ) -> Verdict:
-    num_rows, vocab = chain.target_probs.shape
-    table = jax.ShapeDtypeStruct((num_rows, pl.cdiv(vocab, sizes.PROBS.tile)), jnp.float32)
-    run = functools.partial(launch, num_warps=sizes.PROBS.num_warps, backend=backend)
-    masses = run(_weigh_tiles, chain, out=(table, table), grid=table.shape)
-    return run(_walk_coins, chain, coins, final_coin, *masses, out=verdict_shape(num_rows))
+    """`sources` are the target's rows and any of the draft's."""
+    num_rows, vocab = sources[0].shape
+    table = jax.ShapeDtypeStruct((num_rows, count_tiles(vocab)), jnp.float32)
+    run = functools.partial(launch, num_warps=sizes.WALK.num_warps, backend=backend)
+    masses = run(_weigh_tiles, sources[0], out=table, grid=table.shape)
+    inputs = tree, drafts, sources, masses, coins, final_coin
+    return run(
+        functools.partial(_walk_coins, verifier=verifier), *inputs, out=verdict_shape(num_rows)
+    )
 
 
-def _tile_ids(chain: Chain, tile: Int[Array, ""]) -> Int[Array, " tile"]:
-    return tile * sizes.PROBS.tile + iota(min(sizes.PROBS.tile, chain.target_probs.shape[1]))
-
-
-def _weigh_tiles(chain: Chain, out: tuple[Ref, Ref]) -> None:
+def _weigh_tiles(target: Ref, masses: Ref) -> None:
     row, tile = pl.program_id(0), pl.program_id(1)
-    p, q = chain.read_probs(load, row, _tile_ids(chain, tile))
-    store(out[0], row, tile, value=jnp.sum(jnp.where(p >= 0, p, math.nan)))
-    store(out[1], row, tile, value=jnp.sum(residual(p, q)))
+    probs = load(target, row, tile_ids(tile, target.shape[1])).astype(jnp.float32)
+    store(masses, row, tile, value=jnp.sum(jnp.where(probs >= 0, probs, math.nan)))
 
 
 def _walk_coins(
-    chain: Chain,
+    tree: Tree,
+    drafts: Drafts,
+    sources: list[Ref],
+    target_masses: Ref,
     coins: Ref,
     final_coin: Ref,
-    target_masses: Ref,
-    residual_masses: Ref,
     out: Verdict,
+    *,
+    verifier: Verifier,
 ) -> None:
+    nodes, vocab = Nodes(load, tree, drafts), drafts.target_size
     rows, tiles = map(iota, target_masses.shape)
-    tokens, known = chain.read_tokens(load, rows)
-    totals = jnp.sum(load(target_masses, rows[:, None], tiles), axis=1)
-    usable = jnp.isfinite(totals) & (totals > 0)
-    stop = stop_by_ratio(
-        tokens, known, usable, *chain.read_probs(load, rows, tokens), load(coins, rows)
-    )
 
-    masses = load(residual_masses, stop.row, tiles)
-    from_residual = stop.rejected & (jnp.sum(masses) > 0)
-    masses = jnp.where(from_residual, masses, load(target_masses, stop.row, tiles))
+    def read(source: Ref, node: Array) -> StoredRow:
+        return StoredRow(load, source, node, jnp.sum(load(target_masses, node, tiles)))
+
+    readers = [functools.partial(read, source) for source in sources]
+    end = walk(verifier, nodes, readers, functools.partial(load, coins), row_total, rows)
+
+    masses = tile_totals(end.weights, vocab)
+    any_left = jnp.sum(masses) > 0
+    masses = jnp.where(any_left, masses, load(target_masses, end.node, tiles))
     threshold = load(final_coin) * jnp.sum(masses)
     tile = first_past(masses, threshold)
-    p, q = chain.read_probs(load, stop.row, _tile_ids(chain, tile))
-    remainder = threshold - jnp.sum(jnp.where(tiles < tile, masses, 0))
-    lane = first_past(jnp.where(from_residual, residual(p, q), p), remainder)
-    store_verdict(out, stop.verdict(tokens, tile * sizes.PROBS.tile + lane))
+    ids = tile_ids(tile, vocab)
+    weights = jnp.where(any_left, end.weights(ids), readers[0](end.node).probs(ids))
+    lane = first_past(weights, threshold - jnp.sum(jnp.where(tiles < tile, masses, 0)))
+    store_verdict(out, nodes.verdict(end.node, end.status, jnp.min(ids) + lane, rows))

@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Bool, Float, Int, UInt32
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float
 
 _RANGES = {
     "temperature": (float(np.finfo(np.float32).max), "a finite number, 0 or more"),
@@ -94,63 +94,6 @@ def scale_of(temperature: ArrayLike) -> Float[Array, ""]:
 
 
 def weigh(logits: Array, peak: Array, scale: Array, cut: Array | None = None) -> Array:
-    """Unnormalised probabilities: 1 at `peak`, 0 below `cut`, and NaN if `cut` is NaN."""
-    if cut is None:
-        return jnp.exp2((logits - peak) * scale)
-    return jnp.where(logits < cut, 0, weigh(logits, jnp.where(cut == cut, peak, cut), scale))
-
-
-def has_filter(sampling: Sampling) -> Bool[Array, ""]:
-    return jnp.asarray((sampling.top_k != 0) | (sampling.top_p != 1) | (sampling.min_p != 0))
-
-
-def find_cut(
-    sampling: Sampling,
-    peak: Float[Array, ""],
-    total: Callable[[Callable[[Array], Array]], Array],
-    dtype: DTypeLike,
-) -> Float[Array, ""]:
-    """The lowest logit that a row's filters keep; NaN if one of them is out of range.
-
-    Args:
-        sampling: Scalar arrays.
-        peak: The row's largest logit.
-        total: Sums an elementwise function over the row's logits, widened to float32.
-        dtype: The type that the logits were stored in, which bounds the search.
-    """
-    top_k, top_p, min_p = map(jnp.asarray, (sampling.top_k, sampling.top_p, sampling.min_p))
-    scale = scale_of(sampling.temperature)
-
-    def count(cut: Array) -> Int[Array, ""]:
-        return total(lambda logits: (logits >= cut).astype(jnp.int32))
-
-    def mass(cut: Array) -> Float[Array, ""]:
-        return total(lambda logits: jnp.where(logits >= cut, weigh(logits, peak, scale), 0))
-
-    k_cut = _highest_cut(lambda cut: count(cut) >= top_k, top_k > 0, dtype)
-    nucleus = jnp.maximum(top_p * mass(k_cut), 1)  # the peak weighs 1, and always stays
-    p_cut = _highest_cut(lambda cut: mass(cut) >= nucleus, top_p < 1, dtype)
-    min_p_cut = jnp.minimum(peak + jnp.log2(min_p) / scale, peak)
-    in_range = (top_k >= 0) & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
-    return jnp.where(in_range, jnp.maximum(jnp.maximum(k_cut, p_cut), min_p_cut), math.nan)
-
-
-def _highest_cut(
-    keeps_enough: Callable[[Array], Array], wanted: Bool[Array, ""], dtype: DTypeLike
-) -> Float[Array, ""]:
-    """Bisects the floats in their order, a bit at a time; -inf if none will do."""
-    last_bit = 1 << (23 - jnp.finfo(dtype).nmant)
-    sign = jnp.uint32(1 << 31)
-
-    def as_float(rank: UInt32[Array, ""]) -> Float[Array, ""]:
-        bits = jnp.where(rank >= sign, rank ^ sign, ~rank) & ~jnp.uint32(last_bit - 1)
-        return lax.bitcast_convert_type(bits, jnp.float32)
-
-    def try_bit(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rank, bit = state
-        return jnp.where(keeps_enough(as_float(rank | bit)), rank | bit, rank), bit >> 1
-
-    # A loop of no turns costs nothing under `vmap`, where a `cond` would run both branches.
-    start = jnp.uint32(0), jnp.where(wanted, sign, 0)
-    rank, _ = lax.while_loop(lambda state: state[1] >= last_bit, try_bit, start)
-    return jnp.where(rank == 0, -math.inf, as_float(rank))
+    """Unnormalised probabilities: 1 at `peak`, and 0 below `cut`."""
+    weights = jnp.exp2((logits - peak) * scale)
+    return weights if cut is None else jnp.where(logits < cut, 0, weights)

@@ -1,14 +1,18 @@
 """Drafts as verifiers read them, across vocabularies that may differ in size or order."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
-from jaxspec.rules.chain import PADDING
+from jaxspec.rules.chain import PADDING, residual
 from jaxspec.rules.indexing import Take
+
+# From token ids, or from columns of the draft's row.
+Weights = Callable[[Array], Array]
 
 
 @jax.tree_util.register_dataclass
@@ -42,35 +46,18 @@ class Drafts:
         columns = jnp.max(jnp.where(found, places, PADDING), axis=1)
         return cls(tokens, columns, column_of, target_size, draft_size)
 
-    def read(self, take: Take, rows: Int[Array, " n"]) -> tuple[Array, Array, Bool[Array, " n"]]:
+    def read(self, take: Take, rows: Int[Array, "*n"]) -> tuple[Array, Array, Bool[Array, "*n"]]:
         """Each row's draft token, its column, and whether it is in either vocabulary."""
         tokens = take(self.tokens, rows, fill=PADDING)
         columns = tokens if self.columns is None else take(self.columns, rows, fill=PADDING)
         in_draft = (columns >= 0) & (columns < self.draft_size)
         return tokens, columns, (tokens >= 0) & ((tokens < self.target_size) | in_draft)
 
-    def columns_of(self, take: Take, ids: Int[Array, "*n"]) -> Int[Array, "*n"]:
-        return ids if self.column_of is None else take(self.column_of, ids, fill=PADDING)
+    def excess(self, take: Take, target: Weights, draft: Weights, discount: Array) -> Weights:
+        """The residual of each target id, from the probabilities of ids and of columns."""
 
+        def weights(ids: Array) -> Array:
+            columns = ids if self.column_of is None else take(self.column_of, ids, fill=PADDING)
+            return residual(target(ids), draft(columns), discount)
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Chain:
-    """Drafts with probabilities. Without `draft_probs`, each is certain of its token."""
-
-    tokens: Int[Array, " K"]
-    target_probs: Float[Array, "K+1 vocab"]
-    draft_probs: Float[Array, "K draft_vocab"] | None
-    widest_vocab: int = dataclasses.field(metadata={"static": True})
-
-    def read_tokens(self, take: Take, rows: Int[Array, " n"]) -> tuple[Array, Bool[Array, " n"]]:
-        """Each row's draft token, and whether it is in either vocabulary."""
-        tokens = take(self.tokens, rows, fill=PADDING)
-        return tokens, (tokens >= 0) & (tokens < self.widest_vocab)
-
-    def read_probs(self, take: Take, rows: Array, ids: Array) -> tuple[Array, Array]:
-        """The target's and the draft's probabilities of `ids`."""
-        target = take(self.target_probs, rows, ids).astype(jnp.float32)
-        if self.draft_probs is None:
-            return target, (ids == take(self.tokens, rows, fill=PADDING)).astype(jnp.float32)
-        return target, take(self.draft_probs, rows, ids).astype(jnp.float32)
+        return weights

@@ -46,6 +46,10 @@ class Noise(NamedTuple):
         """The acceptance coin, uniform on [0, 1)."""
         return coin_from_bits(self._bits(Stream.ACCEPT, 0)[0])
 
+    def rival_clock(self) -> Float[Array, "..."]:
+        """For the outcome that competes with a row's tokens: giving the row up."""
+        return clock_from_bits(self._bits(Stream.ACCEPT, 0)[1])
+
     def block_clocks(self, stream: Stream, blocks: Int[Array, "*n"]) -> Float[Array, "*n"]:
         return clock_from_bits(self._bits(stream, blocks)[0])
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 def test_the_catalogue_reaches_every_kernel():
     sources = [path.read_text() for path in Path(jaxspec.pallas.__file__).parent.glob("*.py")]
-    kernels = {name for text in sources for name in re.findall(r"(?:launch|run)\(\s*_(\w+),", text)}
+    kernels = {name for text in sources for name in re.findall(r"(?:launch|run)\(\s*(?:functools.partial\(\s*)?_(\w+),", text)}
     assert kernels - {"add_one"} == {program.name for _, program in programs("sm_90")}
 
 
@@ -60,7 +60,7 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
     assert json.loads(result.stdout) == {
         "launches": {
             "sample": [3],
-            "verify": [3, 2, 3],
+            "verify": [3, 2, 3, 1, 2],
             "verify_probs": [2, 2],
             "fp8.quantize": [1],
             "write_index_keys": [1],

@@ -1,6 +1,6 @@
 """Runs a Pallas kernel as Triton or in the Pallas interpreter. Knows no particular kernel."""
 
-from jaxspec.pallas.lowering.intrinsics import Ref, exact_divide, iota, load, loop, store
+from jaxspec.pallas.lowering.intrinsics import Ref, exact_divide, iota, load, loop, publish, store
 from jaxspec.pallas.lowering.launcher import Backend, launch
 from jaxspec.pallas.lowering.program import Program, programs_in
 from jaxspec.pallas.lowering.syntax import LoweringError
@@ -16,5 +16,6 @@ __all__ = [
     "load",
     "loop",
     "programs_in",
+    "publish",
     "store",
 ]

@@ -63,6 +63,12 @@ def exact_divide(x: Array, y: Array) -> Array:
 
 
 @jax.jit
+def publish(ref: Ref) -> None:
+    """Lets the program's later loads see its earlier stores, which other threads may have made."""
+    ref[...] = ref[...]  # an effect, so that the call stays in the jaxpr
+
+
+@jax.jit
 def masked_load(ref: Ref, mask: Array, fill: Array, *indices: Array) -> Array:
     return jnp.where(mask, ref[...].at[indices].get(mode="clip"), fill)
 

@@ -1,0 +1,128 @@
+"""Pure functions that change the target's logits, given the text that leads to them."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+from jaxspec import checks
+from jaxspec.rules.tree import Tree
+
+
+class Context(NamedTuple):
+    """The text before the token that a row of logits predicts, that node's drafts included.
+
+    Attributes:
+        tokens: The prompt and the output, then -1.
+        length: How many of `tokens` are real.
+        prompt_length: How many of them are the prompt.
+    """
+
+    tokens: Int[Array, " capacity"]
+    length: Int[Array, ""]
+    prompt_length: Int[Array, ""]
+
+
+# Runs before temperature and filters. As a pytree, it takes new values without recompiling.
+Processor = Callable[[Float[Array, " vocab"], Context], Float[Array, " vocab"]]
+
+
+def penalties(
+    *,
+    repetition: ArrayLike = 1.0,
+    frequency: ArrayLike = 0.0,
+    presence: ArrayLike = 0.0,
+    count_prompt: bool = False,
+) -> Processor:
+    """Discourages the tokens that the output already holds.
+
+    Args:
+        repetition: Divides their positive logits and multiplies their negative ones, after
+            the other two have been subtracted.
+        frequency: Subtracted once for each occurrence.
+        presence: Subtracted once.
+        count_prompt: Count the prompt's tokens too, as transformers' repetition penalty does.
+
+    Examples:
+        >>> context = Context(jnp.array([2, 0, 0, -1]), 3, prompt_length=1)
+        >>> penalties(frequency=0.5)(jnp.ones(3), context)
+        Array([0., 1., 1.], dtype=float32)
+    """
+    given: dict[str, Any] = {"repetition": repetition, "frequency": frequency, "presence": presence}
+    for name, value in given.items():
+        lowest = 0 if name == "repetition" else -math.inf
+        if np.ndim(value) or not (checks.is_traced(value) or lowest < np.float32(value) < math.inf):
+            raise ValueError(f"{name} must be one finite number above {lowest}; got {value!r}")
+    return Partial(_penalise, *map(jnp.float32, given.values()), jnp.bool_(count_prompt))
+
+
+def logit_bias(biases: Mapping[int, float], vocab_size: int) -> Processor:
+    """Adds a number to the logit of each given token; `-inf` bans it."""
+    dense = np.zeros(checks.count("vocab_size", vocab_size, 1), np.float32)
+    if biases:
+        dense[checks.token_ids("biases", list(biases), vocab_size)] = list(biases.values())
+    if not np.all(dense < math.inf):
+        raise ValueError(f"biases must be finite or -inf; got {biases!r:.80}")
+    return Partial(_add_bias, dense)
+
+
+def chain(*processors: Processor) -> Processor:
+    """Applies the processors in turn."""
+    return Partial(_apply_all, [as_pytree(processor) for processor in processors])
+
+
+def as_pytree(processor: Any) -> Processor:
+    if not callable(processor):
+        raise TypeError(f"processor must be a function of logits and a context; got {processor!r}")
+    return Partial(processor) if jax.tree_util.all_leaves([processor]) else processor
+
+
+def process_nodes(
+    processor: Processor,
+    logits: Float[Array, "N vocab"],
+    nodes: Int[Array, " N"],
+    tree: Tree,
+    committed: Context,
+) -> Float[Array, "N vocab"]:
+    """Gives each row the committed text, which ends with the root, and its own path."""
+    capacity, places = len(committed.tokens), tree.positions(committed.length - 1)
+
+    def process(row: Array, on_path: Array, place: Array) -> Array:
+        tokens = committed.tokens.at[jnp.where(on_path, places, capacity)].set(nodes, mode="drop")
+        context = committed._replace(tokens=tokens, length=jnp.minimum(place + 1, capacity))
+        return checks.floats("the processor's result", processor(row, context), row.shape)
+
+    return jax.vmap(process)(logits.astype(jnp.float32), tree.mask, places)
+
+
+def _penalise(
+    repetition: Array,
+    frequency: Array,
+    presence: Array,
+    count_prompt: Array,
+    logits: Float[Array, " vocab"],
+    context: Context,
+) -> Float[Array, " vocab"]:
+    places = jnp.arange(len(context.tokens))
+    counted = (count_prompt | (places >= context.prompt_length)) & (places < context.length)
+    counts = jnp.zeros(len(logits), jnp.int32).at[context.tokens].add(counted.astype(jnp.int32))
+    lowered = logits - frequency * counts - presence
+    lowered = jnp.where(lowered > 0, lowered / repetition, lowered * repetition)
+    return jnp.where(counts > 0, lowered, logits)
+
+
+def _add_bias(bias: Array, logits: Array, _: Context) -> Array:
+    return logits + checks.floats("the logit bias", bias, logits.shape)
+
+
+def _apply_all(processors: list[Processor], logits: Array, context: Context) -> Array:
+    for processor in processors:
+        logits = processor(logits, context)
+    return logits
