@@ -1,4 +1,4 @@
-"""Benchmarks. Run one with `python -m benchmarks.NAME`."""
+"""Benchmarks. `python -m benchmarks` times the kernels."""
 
 import os
 

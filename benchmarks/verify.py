@@ -1,12 +1,8 @@
-"""Times `verify` beside vLLM's rejection sampler and the XLA definition, on the same logits."""
+"""`verify` beside vLLM's filter and rejection sampler, on the same bfloat16 logits."""
 
-import argparse
 import functools
-import importlib.util
-import json
 import types
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,136 +12,164 @@ import torch
 from jax import Array
 
 import jaxspec
-from benchmarks.timing import CALLS, geometric_mean, kernel_times
+from benchmarks.contest import Call, Contest, Entry, installed
+from benchmarks.timing import CALLS
 
-VOCAB, DRAFTS, BATCHES = 151_936, 4, (1, 8, 64, 256)
-METHODS = ("token", "target_only")
+BATCHES = 1, 8, 64, 256
 
 
 class Case(NamedTuple):
+    method: str
+    batch: int
+    vocab: int = 151_936
+    drafts: int = 4
+    top_k: int = 0
+    top_p: float = 1.0
+    ragged: bool = False
+    tree: bool = False
+
+    @property
+    def filtered(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+
+class Inputs(NamedTuple):
     tokens: Array
     target: Array
     draft: Array | None
+    tree: jaxspec.Tree | None
     sampling: jaxspec.Sampling
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def make_case(method: str, batch: int) -> Case:
-    """bfloat16 logits for which each draft is accepted about 70% of the time."""
-    keys = jax.random.split(jax.random.key(batch), 3)
-    target = 3 * jax.random.normal(keys[0], (batch, DRAFTS + 1, VOCAB))
-    draft = target[:, :DRAFTS] + 0.7 * jax.random.normal(keys[1], (batch, DRAFTS, VOCAB))
-    draft = draft.astype(jnp.bfloat16)
+@functools.partial(jax.jit, static_argnums=0)
+def make_inputs(case: Case) -> Inputs:
+    """Each draft is accepted about 70% of the time; in a tree, each node's first child is."""
+    keys, shape = jax.random.split(jax.random.key(case.batch), 4), (case.batch, case.drafts)
+    target = 3 * jax.random.normal(keys[0], (case.batch, case.drafts + 1, case.vocab))
+    draft = target[:, :-1] + 0.7 * jax.random.normal(keys[1], (*shape, case.vocab))
+    draft, tree = draft.astype(jnp.bfloat16), None
     tokens = jax.random.categorical(keys[2], draft.astype(jnp.float32))
-    sampling = jaxspec.Sampling().broadcast((batch,))
-    if method == "token":
-        return Case(tokens, target.astype(jnp.bfloat16), draft, sampling)
-    peak = jax.nn.logsumexp(target[:, :DRAFTS], axis=-1) + 0.85
-    target = target.at[jnp.arange(batch)[:, None], jnp.arange(DRAFTS), tokens].set(peak)
-    return Case(tokens, target.astype(jnp.bfloat16), None, sampling)
+    if case.method == "target_only":
+        nodes, width = jnp.arange(case.drafts), 2 if case.tree else 1
+        peaks = jax.nn.logsumexp(target[:, nodes // width], axis=-1) + 0.85 - 3 * (nodes % width)
+        target = target.at[jnp.arange(case.batch)[:, None], nodes // width, tokens].set(peaks)
+        draft = None
+    if case.tree:
+        parents = jnp.broadcast_to(jnp.arange(-1, case.drafts) // 2, target.shape[:2])
+        tree = jax.vmap(jaxspec.Tree.from_parents)(parents)
+    if case.ragged:
+        counts = jax.random.randint(keys[3], (case.batch, 1), 0, case.drafts + 1)
+        tokens = jnp.where(jnp.arange(case.drafts) < counts, tokens, -1)
+    sampling = jaxspec.Sampling(top_k=case.top_k, top_p=case.top_p).broadcast((case.batch,))
+    return Inputs(tokens, target.astype(jnp.bfloat16), draft, tree, sampling)
 
 
-def compile_verify(case: Case, implementation: str, *, with_filters: bool = False) -> Any:
-    """Temperature is always a run-time value. The filters are too if `with_filters`."""
+def batched_verify(case: Case, implementation: str) -> Any:
+    """Temperature is a run-time value, and so are the target's filters if one is on."""
 
-    def one(key: Array, case: Case) -> jaxspec.Verdict:
-        sampling = case.sampling if with_filters else jaxspec.Sampling(case.sampling.temperature)
-        return jaxspec.verify(key, *case[:3], sampling=sampling, implementation=implementation)
+    def one(key: Array, inputs: Inputs) -> jaxspec.Verdict:
+        unfiltered = jaxspec.Sampling(inputs.sampling.temperature)
+        return jaxspec.verify(
+            key,
+            *inputs[:3],
+            sampling=inputs.sampling if case.filtered else unfiltered,
+            draft_sampling=unfiltered,
+            tree=inputs.tree,
+            method=case.method,
+            implementation=implementation,
+        )
 
-    keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), len(case.tokens)))
-    return jax.jit(jax.vmap(one)).lower(keys, case).compile()
+    return jax.jit(jax.vmap(one))
 
 
-def with_fresh_keys(compiled: Any, case: Case) -> Callable[[int], jaxspec.Verdict]:
-    keys = [jax.random.split(jax.random.key(seed), len(case.tokens)) for seed in range(CALLS)]
-    jax.block_until_ready((keys, case))
-    return lambda number: compiled(keys[number], case)
-
-
-def vllm_call(case: Case) -> Callable[[int], tuple[torch.Tensor, torch.Tensor]]:
+def vllm_call(case: Case, inputs: Inputs) -> Call:
+    from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 
-    batch, width = len(case.tokens), DRAFTS + 1
+    width = case.drafts + 1
     arange = functools.partial(torch.arange, dtype=torch.int32, device="cuda")
-    rows = arange(batch * width)
+    rows, logits = arange(case.batch * width), torch.from_dlpack(inputs.target).flatten(0, 1)
     draft = None
-    if case.draft is not None:
-        draft = types.SimpleNamespace(values=torch.from_dlpack(case.draft), row_mapping=None)
-    call = functools.partial(
+    if inputs.draft is not None:
+        draft = types.SimpleNamespace(values=torch.from_dlpack(inputs.draft), row_mapping=None)
+    verify = functools.partial(
         rejection_sample,
-        target_logits=torch.from_dlpack(case.target).view(-1, VOCAB),
         draft_logits_cache=draft,
-        draft_sampled=torch.from_dlpack(jnp.pad(case.tokens, ((0, 0), (1, 0))).ravel()),
-        cu_num_logits=arange(batch + 1) * width,
+        draft_sampled=torch.from_dlpack(jnp.pad(inputs.tokens, ((0, 0), (1, 0))).ravel()),
+        cu_num_logits=arange(case.batch + 1) * width,
         pos=rows.long(),
-        idx_mapping=arange(batch),
+        idx_mapping=arange(case.batch),
         expanded_idx_mapping=rows // width,
         expanded_local_pos=rows % width,
-        temperature=torch.from_dlpack(case.sampling.temperature),
-        num_speculative_steps=DRAFTS,
+        temperature=torch.from_dlpack(inputs.sampling.temperature),
+        num_speculative_steps=case.drafts,
+        use_block_verification=case.method == "block",
     )
-    seeds = [arange(batch).long() + batch * number for number in range(CALLS)]
-    return lambda number: call(seed=seeds[number])
+    seeds = [arange(case.batch).long() + case.batch * number for number in range(CALLS)]
+    if not case.filtered:
+        return lambda number: verify(target_logits=logits, seed=seeds[number])
+
+    # The filter works in place on float32. Refreshing its input is a copy, which is not timed.
+    wide, scratch = logits.float(), logits.float()
+    top_k = torch.full_like(rows, case.top_k) if case.top_k else None
+    top_p = torch.full(rows.shape, case.top_p, device="cuda")
+
+    def filter_and_verify(number: int) -> Any:
+        filtered = apply_top_k_top_p_triton(scratch.copy_(wide), top_k, top_p)
+        return verify(target_logits=filtered, seed=seeds[number])
+
+    return filter_and_verify
 
 
-def measure(method: str, batch: int) -> dict[str, Any]:
-    case = make_case(method, batch)
-    compiled = compile_verify(case, "triton")
-    traced = compile_verify(case, "triton", with_filters=True)
-    filters = jaxspec.Sampling(top_k=50, top_p=0.95).broadcast((batch,))
-    calls: dict[str, Callable[[int], Any]] = {
-        "jaxspec": with_fresh_keys(compiled, case),
-        "xla": with_fresh_keys(compile_verify(case, "xla"), case),
-        "filters_off": with_fresh_keys(traced, case),
-        "filters_on": with_fresh_keys(traced, case._replace(sampling=filters)),
+def contest(case: Case) -> Contest:
+    inputs = make_inputs(case)
+    keys = [jax.random.split(jax.random.key(seed), case.batch) for seed in range(CALLS)]
+    ours, definition = (batched_verify(case, name) for name in ("triton", "xla"))
+    calls: dict[str, Call] = {
+        "jaxspec": lambda number: ours(keys[number], inputs),
+        "xla": lambda number: definition(keys[number], inputs),
     }
-    ours, definition = (
-        np.stack([calls[name](number).tokens for number in range(CALLS)])
-        for name in ("jaxspec", "xla")
-    )
-    # Rounding can flip a near-tie, about once in a million tokens.
-    if (different := int(np.any(ours != definition, axis=-1).sum())) > 1:
-        raise AssertionError(f"{different} verdicts differ from the definition's")
-    emitted = {"jaxspec": float(np.sum(ours >= 0, axis=-1).mean())}
-    if importlib.util.find_spec("vllm"):
-        calls["vllm"] = vllm_call(case)
-        emitted["vllm"] = np.mean([calls["vllm"](n)[1].float().mean().item() for n in range(CALLS)])
+    if installed("vllm") and not (case.ragged or case.tree):
+        calls["peer"] = vllm_call(case, inputs)
+    num_bytes = sum(logits.nbytes for logits in inputs[1:3] if logits is not None)
 
-    kernels = {name: kernel_times(call) for name, call in calls.items()}
-    memory = compiled.memory_analysis()
-    logits_bytes = sum(logits.nbytes for logits in case[1:3] if logits is not None)
-    return {
-        "method": method,
-        "batch": batch,
-        "us": {name: sum(times.values()) for name, times in kernels.items()},
-        "extra_memory": (memory.temp_size_in_bytes + memory.output_size_in_bytes) / logits_bytes,
-        "emitted": emitted,
-        "different_from_definition": different,
-        "kernels": kernels,
+    def check() -> dict[str, float]:
+        got, expected = (
+            np.stack([calls[name](number).tokens for number in range(CALLS)])
+            for name in ("jaxspec", "xla")
+        )
+        # Rounding can flip a near-tie, about once in a million tokens.
+        if (different := int(np.any(got != expected, axis=-1).sum())) > 1:
+            raise AssertionError(f"{different} verdicts differ from the definition's")
+        memory = ours.lower(keys[0], inputs).compile().memory_analysis()
+        figures = {
+            "emitted": float(np.sum(got >= 0, axis=-1).mean()),
+            "extra_memory": (memory.temp_size_in_bytes + memory.output_size_in_bytes) / num_bytes,
+        }
+        if "peer" in calls:
+            counts = [calls["peer"](number)[1].float().mean().item() for number in range(CALLS)]
+            figures["peer_emitted"] = float(np.mean(counts))
+        return figures
+
+    return Contest(calls, check, num_bytes)
+
+
+def entries() -> Iterator[Entry]:
+    operations = {
+        "verify, token": Case("token", 0),
+        "verify, target-only": Case("target_only", 0),
+        "verify, block": Case("block", 0),
+        "verify, top-k 50 + top-p 0.95": Case("token", 0, top_k=50, top_p=0.95),
+        "verify, top-p 0.95": Case("token", 0, top_p=0.95),
     }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, help="also write every figure to this file")
-    arguments = parser.parse_args()
-    device = jax.devices()[0].device_kind
-    print(f"{device}; GPU time per call in microseconds")
-    results = []
-    for method in METHODS:
-        for batch in BATCHES:
-            results.append(result := measure(method, batch))
-            times = "  ".join(f"{name} {us:.1f}" for name, us in result["us"].items())
-            emitted = "/".join(f"{mean:.2f}" for mean in result["emitted"].values())
-            memory = f"{result['extra_memory']:.2%}"
-            print(f"{method} B={batch}: {times}  emitted {emitted}  memory {memory}", flush=True)
-        if "vllm" in result["us"]:
-            for name in ("jaxspec", "filters_off"):
-                ratios = [r["us"]["vllm"] / r["us"][name] for r in results[-len(BATCHES) :]]
-                print(f"{method}: {name} has {geometric_mean(ratios):.2f}x vLLM's speed")
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"device": device, "results": results}, indent=1))
-
-
-if __name__ == "__main__":
-    main()
+    for operation, case in operations.items():
+        for batch in BATCHES[:3] if case.filtered else BATCHES:
+            build = functools.partial(contest, case._replace(batch=batch))
+            yield Entry(operation, f"batch {batch}", build)
+    for batch, nodes in (1, 16), (1, 64), (64, 16), (64, 64):
+        build = functools.partial(contest, Case("target_only", batch, drafts=nodes - 1, tree=True))
+        yield Entry("verify, target-only tree", f"batch {batch}, {nodes} nodes", build)
+    others = [("vocab", size) for size in (32_000, 50_257, 262_144)]
+    for field, value in *others, ("drafts", 1), ("drafts", 15), ("ragged", True):
+        build = functools.partial(contest, Case("token", 64)._replace(**{field: value}))
+        yield Entry("verify, token", f"batch 64, {field}={value}", build, headline=False)

@@ -297,7 +297,9 @@ def _walk_by_residual(
             rest = lax.cond(
                 sibling >= 0, lambda: total(undrawn, nodes.drafts.draft_size), lambda: share.undrawn
             )
-            return move(node, sibling, _Share(reach, share.scale * renewal, discount * renewal, rest))
+            return move(
+                node, sibling, _Share(reach, share.scale * renewal, discount * renewal, rest)
+            )
 
         def end_or_go_back() -> _Walk:
             ends = passes(coin(node), 1, share.reach) | (share.reach == 1)

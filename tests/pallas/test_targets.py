@@ -16,7 +16,11 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 def test_the_catalogue_reaches_every_kernel():
     sources = [path.read_text() for path in Path(jaxspec.pallas.__file__).parent.glob("*.py")]
-    kernels = {name for text in sources for name in re.findall(r"(?:launch|run)\(\s*(?:functools.partial\(\s*)?_(\w+),", text)}
+    kernels = {
+        name
+        for text in sources
+        for name in re.findall(r"(?:launch|run)\(\s*(?:functools.partial\(\s*)?_(\w+),", text)
+    }
     assert kernels - {"add_one"} == {program.name for _, program in programs("sm_90")}
 
 

@@ -1,0 +1,57 @@
+"""Checks, then times, jaxspec, plain XLA and whichever peers are installed."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import jax
+
+from benchmarks import report, sparse, verify
+from benchmarks.contest import Contest, Entry
+from benchmarks.timing import ceilings, kernel_times
+
+
+def measure(entry: Entry, contest: Contest, rates: tuple[float, float]) -> report.Result:
+    figures = contest.check()
+    kernels = {name: kernel_times(call) for name, call in contest.calls.items()}
+    times = {name: sum(parts.values()) for name, parts in kernels.items()}
+    return {
+        "operation": entry.operation,
+        "shape": entry.shape,
+        "headline": entry.headline,
+        "us": times,
+        "bandwidth": contest.num_bytes / times["jaxspec"] / rates[0],
+        "matrix": contest.flops / times["jaxspec"] / rates[1],
+        "kernels": kernels["jaxspec"],
+        **figures,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help="the operations to run")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder (%(default)s)")
+    arguments = parser.parse_args()
+    entries = [*verify.entries(), *sparse.entries()]
+    if not (entries := [entry for entry in entries if re.search(arguments.only, entry.operation)]):
+        parser.error(f"no operation matches {arguments.only!r}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    device, rates, results = jax.devices()[0].device_kind, ceilings(), []
+    print(f"{device}: copies {rates[0] / 1e6:.2f} TB/s, multiplies {rates[1] / 1e6:.0f} TFLOP/s")
+    print(f"GPU time per call in microseconds\n\n{report.HEADER}")
+    for entry in entries:
+        results.append(measure(entry, entry.build(), rates))
+        print(report.row(results[-1]), flush=True)
+    means = report.mean_speedups(results)
+    print(*(f"{name}: {mean:.2f}x the peer's speed" for name, mean in means.items()), sep="\n")
+
+    record = {"device": device, "rates": rates, "speedups": means, "results": results}
+    (arguments.out / "kernels.json").write_text(json.dumps(record, indent=1))
+    (arguments.out / "kernels.md").write_text("\n".join([report.HEADER, *map(report.row, results)]))
+    report.plot(results, device, arguments.out / "kernels.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The benchmark's results as a table and as a plot."""
+
+from pathlib import Path
+from typing import Any
+
+from benchmarks.timing import geometric_mean
+
+Result = dict[str, Any]
+
+HEADER = (
+    "| Operation | Shape | jaxspec | XLA | Peer | Peer / jaxspec | Copy rate | Matrix rate |\n"
+    "|---|---|---|---|---|---|---|---|"
+)
+
+
+def speedup(result: Result) -> float | None:
+    times = result["us"]
+    return times["peer"] / times["jaxspec"] if "peer" in times else None
+
+
+def row(result: Result) -> str:
+    numbers = [(result["us"].get(name), ".1f") for name in ("jaxspec", "xla", "peer")]
+    numbers += [(speedup(result), ".2f"), (result["bandwidth"], ".0%"), (result["matrix"], ".0%")]
+    cells = [format(number, style) if number else "" for number, style in numbers]
+    return f"| {' | '.join([result['operation'], result['shape'], *cells])} |"
+
+
+def mean_speedups(results: list[Result]) -> dict[str, float]:
+    """The geometric mean over each operation's headline shapes."""
+    ratios: dict[str, list[float]] = {}
+    for result in results:
+        if result["headline"] and (ratio := speedup(result)):
+            ratios.setdefault(result["operation"], []).append(ratio)
+    return {operation: geometric_mean(values) for operation, values in ratios.items()}
+
+
+def plot(results: list[Result], device: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1.5 + len(results) / 5), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{result['operation']}: {result['shape']}" for result in results]
+    for name, marker in ("jaxspec", "o"), ("peer", "s"), ("xla", "x"):
+        times = [result["us"].get(name, float("nan")) for result in results]
+        axes.plot(times, labels, marker, label=name)
+    axes.set(xscale="log", xlabel="GPU time per call (µs)", title=device, ylim=(len(labels), -1))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=3)
+    figure.savefig(path)
