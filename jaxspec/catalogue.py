@@ -24,8 +24,9 @@ from jaxspec import (
     write_index_keys,
 )
 from jaxspec.pallas.lowering import Program, programs_in
+from jaxspec.pallas.planning import assume_batch
 
-_VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 8
+_VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 64
 
 # Each takes a key and `implementation=`. They are only ever traced, so their arrays are never made.
 Example = Callable[..., Any]
@@ -110,7 +111,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
 def programs(architecture: str) -> list[tuple[str, Program]]:
     """The Triton program of each launch that the examples make on a chip, with its example."""
     found = []
-    with devices.assume(architecture):
+    with devices.assume(architecture), assume_batch(_BATCH):
         for operation, examples in OPERATIONS.items():
             for variant, example in examples.items():
                 trace = jax.make_jaxpr(functools.partial(example, implementation="interpret"))

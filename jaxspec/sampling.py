@@ -133,5 +133,5 @@ def _sample(
     return run(
         implementation,
         lambda: draw_rows(row, Noise.of(key, position)),
-        lambda backend: sample_rows(key, position, row, filtered=filtered, backend=backend),
+        lambda backend: sample_rows(key, position, row, filtered=filtered, backend=backend).samples,
     )[0]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxspec import Sampling, Status, sample, verify
-from tests.support import assert_distributed, logits_of, trials
+from tests.support import assert_distributed, is_emulated, logits_of, trials
 
 KEY = jax.random.key(0)
 GREEDY = Sampling(temperature=0.0)
@@ -246,6 +246,22 @@ class TestChains:
             return grid(jax.random.split(KEY, 3), jnp.array([0.0, 2.0]))
 
         chex.assert_trees_all_equal(run(implementation), run("xla"))
+
+    @pytest.mark.parametrize("implementation", ["interpret", "triton"], indirect=True)
+    @pytest.mark.parametrize("method", ["target_only", "token"])
+    def test_a_large_batch_reads_later_rows_only_where_they_matter(
+        self, implementation, method, monkeypatch
+    ):
+        monkeypatch.setattr("jaxspec.pallas.sizes.TWO_STAGES_FROM", 8 * 4 * 3)
+        cases = [random_case(seed, size=3) for seed in range(8)]
+        batch = [jnp.stack(column) for column in zip(*cases, strict=True)]
+        run = functools.partial(verify, sampling=Sampling(top_k=2), method=method)
+        kernels = jax.jit(jax.vmap(functools.partial(run, implementation=implementation)))
+        verdicts = kernels(*batch)
+        chex.assert_trees_all_equal(verdicts, jax.vmap(run)(*batch))
+        assert verdicts.num_accepted.min() < 2 <= verdicts.num_accepted.max()
+        if is_emulated(implementation):
+            assert kernels.lower(*batch).as_text().count("python_cpu_callback") >= 6
 
     # The Pallas interpreter raises on an empty grid.
     @pytest.mark.parametrize("implementation", ["xla", "triton"], indirect=True)

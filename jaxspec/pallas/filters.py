@@ -1,4 +1,4 @@
-"""Finds a surveyed row's cut, reading only its likeliest blocks if they are enough."""
+"""Finds a surveyed row's cut, from a shortlist of its largest logits if that is enough."""
 
 import math
 from collections.abc import Callable
@@ -10,10 +10,9 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from jaxspec.pallas import sizes
-from jaxspec.pallas.lowering import iota, load, store
-from jaxspec.pallas.rows import Rows, block_ids
+from jaxspec.pallas.lowering import iota, load, loop, store
+from jaxspec.pallas.rows import Rows
 from jaxspec.pallas.softmax import Softmax
-from jaxspec.rules.chain import PADDING
 from jaxspec.rules.filters import Ladder, find_cut, has_filter
 
 
@@ -21,24 +20,30 @@ def filter_row(source: Rows, row: Int[Array, ""]) -> None:
     """Writes the row's cut and total."""
     sampling = jax.tree.map(load, source.sampling)
     whole = Softmax.read(source._replace(cuts=None, totals=None), row)
-    places = source.tile_blocks(sizes.FILTER.tile)
+    size = source.logits.shape[1]
 
     def search() -> tuple[Array, Array]:
-        edge, likeliest = _likeliest_blocks(source, row, whole.peak, places)
+        edge, shortlist = _shortlist(source, row)
 
         def total(cut: Array, term: Callable[[Array], Array]) -> Array:
-            def add_tile(state: tuple[Array, Array]) -> tuple[Array, Array]:
-                tile, partial = state
-                blocks = jnp.where(cut > edge, likeliest, tile * len(places) + places)
-                logits = source.load_logits(row, block_ids(blocks))
-                terms = jnp.where(logits >= cut, term(logits), 0)
-                return tile + 1, partial + jnp.sum(terms, dtype=terms.dtype)
+            def total_of(*tiles: Array) -> Array:
+                first, *rest = (jnp.where(logits >= cut, term(logits), 0) for logits in tiles)
+                return jnp.sum(sum(rest, first), dtype=first.dtype)
 
-            num_tiles = jnp.where(cut > edge, 1, jnp.int32(pl.cdiv(source.num_blocks, len(places))))
-            start = jnp.int32(0), jnp.zeros((), jax.eval_shape(term, cut).dtype)
-            return lax.while_loop(lambda state: state[0] < num_tiles, add_tile, start)[1]
+            def add_tile(tile: Array, partial: Array) -> Array:
+                ids = tile * sizes.FILTER.tile + iota(min(sizes.FILTER.tile, size))
+                return partial + total_of(source.load_logits(row, ids))
 
-        ladder = Ladder(source.logits.dtype, whole.peak, jnp.maximum(edge, whole.peak - 8))
+            def whole_row() -> Array:
+                zero = jnp.zeros((), jax.eval_shape(term, cut).dtype)
+                return loop(0, pl.cdiv(size, sizes.FILTER.tile), add_tile, zero)
+
+            if size <= sizes.SHORTLIST_LANES:
+                return total_of(*shortlist)
+            return lax.cond(cut > edge, lambda: total_of(*shortlist), whole_row)
+
+        likely = jnp.where(edge > -math.inf, edge, whole.peak - 8)
+        ladder = Ladder(source.logits.dtype, whole.peak, likely)
         return find_cut(sampling, ladder, whole.total, total)
 
     unfiltered = jnp.float32(-math.inf), whole.total
@@ -47,17 +52,24 @@ def filter_row(source: Rows, row: Int[Array, ""]) -> None:
     store(source.totals, row, value=kept)
 
 
-def _likeliest_blocks(
-    source: Rows, row: Int[Array, ""], peak: Float[Array, ""], places: Int[Array, " tile"]
-) -> tuple[Float[Array, ""], Int[Array, " tile"]]:
-    """An edge, and one tile of blocks that holds every logit above it."""
-    edge, blocks = jnp.float32(-math.inf), iota(source.num_blocks)
-    if len(blocks) == len(places):
-        return edge, places
-    peaks = load(source.peaks, row, blocks, fill=-math.inf)
-    edge = Ladder(source.logits.dtype, peak, peak - 4).highest(
-        lambda cut: jnp.sum(peaks >= cut, dtype=jnp.int32) > len(places), peak < math.inf, edge
-    )
-    above = peaks > edge
-    chosen = above & (jnp.cumsum(above, dtype=jnp.int32) == places[:, None] + 1)
-    return edge, jnp.max(jnp.where(chosen, blocks, PADDING), axis=1)
+def _shortlist(source: Rows, row: Int[Array, ""]) -> tuple[Float[Array, ""], list[Array]]:
+    """Deals the row out to lanes. Gives the largest logit dropped, and each lane's best two."""
+    size = source.logits.shape[1]
+    if size <= sizes.SHORTLIST_LANES:
+        return jnp.float32(-math.inf), [source.load_logits(row, iota(size))]
+    lanes = iota(sizes.SHORTLIST_LANES)
+    at_once = pl.cdiv(min(size, sizes.FILTER.tile), len(lanes))
+
+    def deal(tile: Array, best: list[Array]) -> list[Array]:
+        starts = [(tile * at_once + i) * len(lanes) for i in range(at_once)]
+        for logits in [source.load_logits(row, start + lanes) for start in starts]:
+            kept = []
+            for held in best:
+                kept.append(jnp.maximum(held, logits))
+                logits = jnp.minimum(held, logits)
+            best = kept
+        return best
+
+    empty = [jnp.full(len(lanes), -math.inf, jnp.float32)] * 3
+    *shortlist, dropped = loop(0, pl.cdiv(size, at_once * len(lanes)), deal, empty)
+    return jnp.max(dropped), shortlist

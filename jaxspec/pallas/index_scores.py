@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxtyping import Float, Int
 from jaxspec.pallas import sizes
 from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, loop, store
 from jaxspec.pallas.operands import Operand, matmul, matrix_axis
+from jaxspec.pallas.planning import planned
+from jaxspec.pallas.rows import along_row
 from jaxspec.rules.chain import PADDING
 
 
@@ -36,38 +38,49 @@ def index_scores(
     num_queries, num_heads, width = q.shape
     capacity = len(page_table) * codes.shape[1]
     query_bytes = pl.next_power_of_2(num_heads) * width * (2 if widen else q.dtype.itemsize)
-    together = min(num_queries, max(sizes.SCORES.query_bytes // query_bytes, 1), 8)
-    keys_per_program = sizes.SCORES.keys * sizes.SCORE_TILES_PER_PROGRAM
-    return launch(
-        functools.partial(_score_keys, together=together),
+    fitting = min(num_queries, max(sizes.SCORES.query_bytes // query_bytes, 1), 8)
+    together = pl.next_power_of_2(fitting)
+    grid = pl.cdiv(capacity, sizes.SCORES.keys), pl.cdiv(num_queries, together)
+
+    def score(num_tiles: int, *operands: Any) -> Array:
+        return launch(
+            functools.partial(_score_keys, together=together, num_tiles=num_tiles),
+            *operands,
+            out=jax.ShapeDtypeStruct((num_queries, capacity), jnp.float32),
+            # Programs that share keys are neighbours, so all but the first find them in L2.
+            grid=(pl.cdiv(grid[0], num_tiles), grid[1]),
+            num_warps=sizes.SCORES.num_warps,
+            num_stages=sizes.SCORES.num_stages if codes.dtype.itemsize == 1 else 1,
+            backend=backend,
+        )
+
+    return planned(
+        lambda batch: min(sizes.score_tiles(batch * math.prod(grid)), pl.next_power_of_2(grid[0])),
+        score,
         Operand.of(q, widen),
         weights,
         lengths,
         _Keys(Operand.of(codes, widen), scales, page_table),
-        out=jax.ShapeDtypeStruct((num_queries, capacity), jnp.float32),
-        # Programs that share keys are neighbours, so all but the first find them in L2.
-        grid=(pl.cdiv(capacity, keys_per_program), pl.cdiv(num_queries, together)),
-        num_warps=sizes.SCORES.num_warps,
-        num_stages=sizes.SCORES.num_stages if codes.dtype.itemsize == 1 else 1,
-        backend=backend,
     )
 
 
 def _score_keys(
-    q: Operand, weights: Ref, lengths: Ref, keys: _Keys, out: Ref, *, together: int
+    q: Operand, weights: Ref, lengths: Ref, keys: _Keys, out: Ref, *, together: int, num_tiles: int
 ) -> None:
     num_pages, page_size, width = keys.codes.data.shape
-    heads, channels = matrix_axis(weights.shape[1]), matrix_axis(width, 32)
-    lanes = iota(sizes.SCORES.keys)
-    first = pl.program_id(0) * (len(lanes) * sizes.SCORE_TILES_PER_PROGRAM)
-    rows = [pl.program_id(1) * together + offset for offset in range(together)]
-    limits = [load(lengths, row) for row in rows]
-    longest = functools.reduce(jnp.maximum, limits)
+    channels, lanes = matrix_axis(width, 32), iota(sizes.SCORES.keys)
+    first, first_row = pl.program_id(0) * (len(lanes) * num_tiles), pl.program_id(1) * together
+    rows = first_row + iota(together)
+    limits = load(lengths, rows)
+    longest = functools.reduce(jnp.maximum, [load(lengths, first_row + i) for i in range(together)])
 
     def score() -> None:
-        queries = [
-            (q.load(row, heads[:, None], channels), load(weights, row, heads)) for row in rows
-        ]
+        # All the queries' heads are the columns of one product.
+        num_heads = len(matrix_axis(weights.shape[1]))
+        columns = iota(together * num_heads)
+        owners, heads = first_row + lax.div(columns, jnp.int32(num_heads)), columns & num_heads - 1
+        queries = q.load(owners[:, None], heads[:, None], channels)
+        head_weights = load(weights, owners, heads).astype(jnp.float32)
 
         def score_tile(tile: Array, _: None) -> None:
             start = first + tile * len(lanes)
@@ -77,20 +90,17 @@ def _score_keys(
             entry = lax.div(probe, jnp.int32(page_size))
             page = load(keys.page_table, entry, fill=PADDING, where=probe < longest)
             slots = positions - entry * page_size
-            codes = keys.codes.load(page[:, None] if page.ndim else page, slots[:, None], channels)
-            scales = load(keys.scales, page, slots)
-            for row, limit, (query, head_weights) in zip(rows, limits, queries, strict=True):
-                # Keys are the rows, so the sum over heads stays within a few threads.
-                matches = jnp.maximum(matmul(codes, query, transpose=True), 0)
-                scores = scales * jnp.sum(matches * head_weights.astype(jnp.float32), axis=1)
-                exists = (positions < limit) & (page >= 0) & (page < num_pages)
-                store(out, row, positions, value=jnp.where(exists, scores, -math.inf))
+            codes = keys.codes.load(along_row(page), slots[:, None], channels)
+            # Keys are the rows, so the sum over heads stays within a few threads.
+            matches = jnp.maximum(matmul(codes, queries, transpose=True), 0) * head_weights
+            sums = jnp.sum(matches.reshape(len(lanes), together, num_heads), axis=2)
+            scores = load(keys.scales, page, slots)[:, None] * sums
+            exists = (positions[:, None] < limits) & along_row((page >= 0) & (page < num_pages))
+            store(out, rows, positions[:, None], value=jnp.where(exists, scores, -math.inf))
 
-        loop(0, sizes.SCORE_TILES_PER_PROGRAM, score_tile, None)
+        loop(0, num_tiles, score_tile, None)
 
     def skip() -> None:
-        positions = first + iota(len(lanes) * sizes.SCORE_TILES_PER_PROGRAM)
-        for row in rows:
-            store(out, row, positions, value=-math.inf)
+        store(out, rows[:, None], first + iota(len(lanes) * num_tiles), value=-math.inf)
 
     lax.cond(first < longest, score, skip)

@@ -1,7 +1,8 @@
 """Rows of logits, with the tables that the kernels keep about them."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jaxspec.pallas.lowering import iota, load
 from jaxspec.rules.distribution import Sampling
 from jaxspec.rules.noise import BLOCK
 
-Tables = dict[str, jax.ShapeDtypeStruct]
+Tables = dict[str, Any]  # shapes, arrays or refs
+BLOCK_TABLES, FILTER_TABLES = ("peaks", "masses"), ("cuts", "totals")
 
 
 class Rows(NamedTuple):
@@ -25,20 +27,22 @@ class Rows(NamedTuple):
     masses: Float[Array, "rows blocks"] | None = None  # unfiltered, relative to the block's peak
     cuts: Float[Array, " rows"] | None = None  # None when no filter can be on
     totals: Float[Array, " rows"] | None = None  # from the cut up, relative to the row's peak
+    samples: Any = None  # a token from each row
 
     @property
     def num_blocks(self) -> int:
         return pl.cdiv(self.logits.shape[1], BLOCK)
 
-    @property
-    def block_tables(self) -> Tables:
-        table = jax.ShapeDtypeStruct((len(self.logits), self.num_blocks), jnp.float32)
-        return {"peaks": table, "masses": table}
-
-    @property
-    def filter_tables(self) -> Tables:
-        table = jax.ShapeDtypeStruct((len(self.logits),), jnp.float32)
-        return {"cuts": table, "totals": table}
+    def tables(self, names: Sequence[str], depth: int | None = None) -> Tables:
+        """The shapes of the named tables, for the first `depth` rows."""
+        rows = min(depth or len(self.logits), len(self.logits))
+        return {
+            name: jax.ShapeDtypeStruct(
+                (rows, self.num_blocks) if name in BLOCK_TABLES else (rows,),
+                jnp.int32 if name == "samples" else jnp.float32,
+            )
+            for name in names
+        }
 
     def load_logits(self, row: Int[Array, "..."], ids: Int[Array, "..."]) -> Float[Array, "..."]:
         return load(self.logits, row, ids, fill=-math.inf).astype(jnp.float32)

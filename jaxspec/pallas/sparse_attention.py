@@ -76,7 +76,8 @@ def sparse_attention(
     head_blocks = pl.cdiv(num_heads, together)
     if split_size is None:
         wanted = max(sizes.ATTENTION_PROGRAMS // (num_tokens * head_blocks), 1)
-        split_size = max(pl.cdiv(pl.cdiv(num_keys, wanted), size.keys), 4) * size.keys
+        split_size = max(pl.cdiv(num_keys, wanted), sizes.SHORTEST_SPLIT)
+        split_size += -split_size % size.keys
     split_size = min(split_size, num_keys)
     num_splits = pl.cdiv(num_keys, split_size)
 

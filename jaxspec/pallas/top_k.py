@@ -1,4 +1,4 @@
-"""Exact top-k without a sort: a cheap lower bound makes a shortlist, and bisection ends it."""
+"""Exact top-k without a sort. The k best groups of neighbours hold the k best scores."""
 
 import functools
 from collections.abc import Callable
@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Float, Int
 
 from jaxspec.pallas import sizes
-from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, loop, store
+from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, publish, store
+from jaxspec.pallas.ranks import Bracket, Ranks
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.ranking import Pages, rank
-
-# Fewer bits make the bound a little lower, and the shortlist a little longer.
-_BOUND_BITS = 20
 
 
 def top_k_indices(
@@ -26,103 +24,103 @@ def top_k_indices(
     *,
     backend: Backend,
 ) -> Int[Array, "T k"]:
-    num_rows = len(scores)
-    run = functools.partial(launch, grid=(num_rows,), backend=backend)
-    # There is room for a whole row, so no crowd of ties can overflow the shortlist.
-    tables = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (scores.shape, (num_rows,))]
-    shortlist = run(
-        functools.partial(_shortlist_scores, k=k),
+    num_rows, size = scores.shape
+    group, maxima, out = sizes.top_k_group(size, k), None, [(num_rows, k)]
+    if group > 1:
+        maxima = launch(
+            functools.partial(_group_maxima, group=group, k=k),
+            scores,
+            lengths,
+            out=jax.ShapeDtypeStruct((num_rows, pl.cdiv(size, group)), jnp.uint32),
+            grid=(num_rows, pl.cdiv(size, sizes.MAXIMA.tile)),
+            num_warps=sizes.MAXIMA.num_warps,
+            backend=backend,
+        )
+        out.append((num_rows, k))
+    return launch(
+        functools.partial(_select_scores, group=group),
         scores,
         lengths,
-        out=tables,
-        num_warps=sizes.TOP_K.num_warps,
-    )
-    out = jax.ShapeDtypeStruct((num_rows, k), jnp.int32)
-    return run(
-        _select_scores, scores, lengths, pages, *shortlist, out=out, num_warps=4 if k <= 512 else 8
-    )
+        pages,
+        maxima,
+        out=[jax.ShapeDtypeStruct(shape, jnp.int32) for shape in out],
+        grid=(num_rows,),
+        num_warps=sizes.top_k_warps(max(size // group, min(k * group, size))),
+        backend=backend,
+    )[0]
 
 
-def _shortlist_scores(scores: Ref, lengths: Ref, out: list[Ref], *, k: int) -> None:
-    row, lanes = pl.program_id(0), iota(min(sizes.TOP_K.tile, scores.shape[1]))
-    length = jnp.clip(load(lengths, row), 0, scores.shape[1])
-
-    def ranks_at(positions: Array) -> Array:
-        return rank(load(scores, row, positions), positions, length, k)
-
-    # The lanes' maxima are distinct scores, so their k-th largest is at most the row's.
-    zeros = jnp.zeros(len(lanes), jnp.uint32)
-    maxima = _fold(lambda places, best: jnp.maximum(best, ranks_at(places)), zeros, lanes, length)
-    bound = _kth_largest(lambda cut: _count(maxima >= cut), k, _BOUND_BITS)
-
-    def collect(positions: Array, written: Array) -> Array:
-        return _append(out[0], row, written, positions, ranks_at(positions) >= bound)
-
-    store(out[1], row, value=_fold(collect, jnp.int32(0), lanes, length))
+def _group_maxima(scores: Ref, lengths: Ref, out: Ref, *, group: int, k: int) -> None:
+    row, groups = pl.program_id(0), iota(sizes.MAXIMA.tile // group)
+    groups += pl.program_id(1) * len(groups)
+    ranks = _reader(scores, lengths, k)(groups[:, None] * group + iota(group))
+    store(out, row, groups, value=jnp.max(ranks, axis=1))
 
 
 def _select_scores(
-    scores: Ref, lengths: Ref, pages: Pages | None, shortlist: Ref, counts: Ref, out: Ref
+    scores: Ref,
+    lengths: Ref,
+    pages: Pages | None,
+    maxima: Ref | None,
+    out: list[Ref],
+    *,
+    group: int,
 ) -> None:
+    row, k, ranks_at = pl.program_id(0), out[0].shape[1], _reader(scores, lengths, out[0].shape[1])
+    size, bracket = scores.shape[1], None
+
+    def position_of(places: Array) -> Array:
+        if maxima is None:
+            return places
+        width = jnp.int32(group)
+        return load(out[1], row, lax.div(places, width), fill=PADDING) * width + (
+            places & width - 1
+        )
+
+    if maxima is not None:
+        groups = Ranks.read(lambda places: load(maxima, row, places), maxima.shape[1])
+        span = groups.span()
+        bracket = groups.narrow(span, k)
+        _write_best(out[1], groups, bracket, lambda places: places)
+        publish(out[1])
+        size = k * group
+
+    candidates = Ranks.read(lambda places: ranks_at(position_of(places)), size)
+    if bracket is None:
+        bracket = candidates.span()
+    else:  # k scores are at least as good as the worst chosen group
+        bracket = span._replace(low=bracket.low, from_low=candidates.count_from(bracket.low))
+    _write_best(out[0], candidates, candidates.narrow(bracket, k), position_of)
+    if pages is not None:
+        publish(out[0])
+        places = iota(k)
+        store(out[0], row, places, value=pages.slots_of(load, load(out[0], row, places)))
+
+
+def _reader(scores: Ref, lengths: Ref, k: int) -> Callable[[Array], Array]:
+    row = pl.program_id(0)
+    length = jnp.clip(load(lengths, row), 0, scores.shape[1])
+    return lambda positions: rank(load(scores, row, positions), positions, length, k)
+
+
+def _write_best(
+    out: Ref, ranks: Ranks, bracket: Bracket, value_of: Callable[[Array], Array]
+) -> None:
+    """Lists all that lie above the bracket and the first within it, in order, then -1."""
     row, k = pl.program_id(0), out.shape[1]
-    lanes = iota(min(sizes.TOP_K.tile, 2 * k))
-    length, size = jnp.clip(load(lengths, row), 0, scores.shape[1]), load(counts, row)
+    quota = k - bracket.from_high
 
-    def read(places: Array) -> tuple[Array, Array]:
-        positions = load(shortlist, row, places, fill=PADDING, where=places < size)
-        return positions, rank(load(scores, row, positions), positions, length, k)
+    def write(places: Array, tile: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
+        # One running sum counts both kinds, each in 16 bits.
+        kinds = jnp.where(tile >= bracket.high, 1 << 16, (tile >= bracket.low).astype(jnp.int32))
+        runs = kinds.reshape(-1, min(len(tile), sizes.SCAN_RUN))
+        totals = jnp.sum(runs, axis=1, dtype=jnp.int32)
+        before = (jnp.cumsum(runs, axis=1) + (jnp.cumsum(totals) - totals)[:, None]).ravel() - kinds
+        above, within = seen[0] + (before >> 16), seen[1] + (before & 0xFFFF)
+        chosen = (kinds > 1) | ((kinds == 1) & (within < quota))
+        store(out, row, above + jnp.minimum(within, quota), value=value_of(places), where=chosen)
+        total = jnp.sum(totals, dtype=jnp.int32)
+        return seen[0] + (total >> 16), seen[1] + (total & 0xFFFF)
 
-    _, first_ranks = read(lanes)  # usually the whole shortlist, so it is kept in registers
-
-    def count_from(cut: Array) -> Array:
-        def add(places: Array, count: Array) -> Array:
-            return count + _count(read(places)[1] >= cut)
-
-        return _fold(add, _count(first_ranks >= cut), lanes, size, start=len(lanes))
-
-    cut = _kth_largest(count_from, k, 32)
-
-    def emit(places: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        written, ties_left = state
-        positions, ranks = read(places)
-        tied = ranks == cut
-        chosen = (ranks > cut) | (tied & (jnp.cumsum(tied, dtype=jnp.int32) <= ties_left))
-        values = positions if pages is None else pages.slots_of(load, positions)
-        return _append(out, row, written, values, chosen), ties_left - _count(tied)
-
-    written, _ = _fold(emit, (jnp.int32(0), k - count_from(cut + 1)), lanes, size)
-    _fold(lambda places, _: store(out, row, places, value=PADDING), None, lanes, k, start=written)
-
-
-def _fold[T](
-    step: Callable[[Array, T], T], state: T, lanes: Array, end: Array | int, start: Array | int = 0
-) -> T:
-    """Steps through the places from `start` to `end`, a tile at a time. The last may overshoot."""
-
-    def next_tile(carry: tuple[Array, T]) -> tuple[Array, T]:
-        tile, state = carry
-        return tile + 1, step(start + tile * len(lanes) + lanes, state)
-
-    def remains(carry: tuple[Array, T]) -> Array:
-        return start + carry[0] * len(lanes) < end
-
-    return lax.while_loop(remains, next_tile, (jnp.int32(0), state))[1]
-
-
-def _kth_largest(count_from: Callable[[Array], Array], k: int, bits: int) -> UInt32[Array, ""]:
-    """The leading `bits` of the k-th largest rank; 1, the lowest that counts, if there is none."""
-
-    def try_bit(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        cut, bit = state
-        return jnp.where(count_from(cut | bit) >= k, cut | bit, cut), bit >> 1
-
-    return jnp.maximum(loop(0, bits, try_bit, (jnp.uint32(0), jnp.uint32(1 << 31)))[0], 1)
-
-
-def _append(ref: Ref, row: Array, written: Array, values: Array, keep: Bool[Array, " n"]) -> Array:
-    store(ref, row, written + jnp.cumsum(keep, dtype=jnp.int32) - 1, value=values, where=keep)
-    return written + _count(keep)
-
-
-def _count(flags: Bool[Array, " n"]) -> Int[Array, ""]:
-    return jnp.sum(flags, dtype=jnp.int32)
+    ranks.fold(write, (jnp.int32(0), jnp.int32(0)))
+    store(out, row, iota(k), value=PADDING, where=iota(k) >= bracket.from_low)

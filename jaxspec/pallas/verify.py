@@ -1,19 +1,25 @@
 """Chain verification from logits: target-only, token by token, and as a block."""
 
 import functools
+from collections.abc import Callable
+from typing import Any, cast
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int, UInt32
 
 from jaxspec.pallas import sizes
-from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load
+from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, store
+from jaxspec.pallas.planning import planned
 from jaxspec.pallas.race import draw, draw_within, load_noise
 from jaxspec.pallas.rows import Rows
 from jaxspec.pallas.sample import sample_rows
 from jaxspec.pallas.softmax import Softmax
+from jaxspec.pallas.stages import Stage
 from jaxspec.pallas.survey import survey
 from jaxspec.pallas.verdict import store_verdict, verdict_shape
-from jaxspec.rules.chain import Odds, Verdict, at_row, stop_by_match, verify_by_ratio
+from jaxspec.rules.chain import PADDING, Odds, Verdict, at_row, stop_by_match, verify_by_ratio
 from jaxspec.rules.drafts import Drafts
 from jaxspec.rules.noise import Stream
 
@@ -27,9 +33,18 @@ def match_chain(
     filtered: bool,
     backend: Backend,
 ) -> Verdict:
-    samples = sample_rows(key, position, target, filtered=filtered, backend=backend)
-    out = verdict_shape(len(samples))
-    return launch(_match_drafts, drafts, samples, out=out, num_warps=1, backend=backend)
+    def match(
+        depth: int | None, key: Array, position: Array, drafts: Drafts, rows: Rows
+    ) -> Verdict:
+        sample = functools.partial(sample_rows, key, position, filtered=filtered, backend=backend)
+        stage = Stage()
+        if depth is not None:
+            rows = sample(rows, Stage(depth))
+            stage = Stage(wanted=jnp.all(rows.samples == drafts.tokens[:depth]).astype(jnp.int32))
+        samples, out = sample(rows, stage).samples, verdict_shape(len(rows.logits))
+        return launch(_match_drafts, drafts, samples, out=out, num_warps=1, backend=backend)
+
+    return planned(_first_stage(target), match, key, position, drafts, target)
 
 
 def weigh_chain(
@@ -43,16 +58,29 @@ def weigh_chain(
     filtered: bool,
     backend: Backend,
 ) -> Verdict:
-    return launch(
-        functools.partial(_accept_and_resample, as_block=as_block),
-        key,
-        position,
-        drafts,
-        *survey([target, draft], filtered=filtered, backend=backend),
-        out=verdict_shape(len(target.logits)),
-        num_warps=sizes.RATIO_WARPS,
-        backend=backend,
-    )
+    def weigh(depth: int | None, sources: list[Rows], *inputs: Any) -> Verdict:
+        stage = Stage()
+        if depth is not None:
+            sources = survey(sources, Stage(depth), filtered=filtered, backend=backend)
+            out = jax.ShapeDtypeStruct((), jnp.int32)
+            stage = Stage(wanted=launch(_may_go_on, *inputs, *sources, out=out, backend=backend))
+        return launch(
+            functools.partial(_accept_and_resample, as_block=as_block),
+            *inputs,
+            *survey(sources, stage, filtered=filtered, backend=backend),
+            out=verdict_shape(len(target.logits)),
+            num_warps=sizes.RATIO_WARPS,
+            backend=backend,
+        )
+
+    if as_block:  # which starts from the last row
+        return weigh(None, [target, draft], key, position, drafts)
+    return planned(_first_stage(target), weigh, [target, draft], key, position, drafts)
+
+
+def _first_stage(target: Rows) -> Callable[[int], int | None]:
+    num_rows, size = target.logits.shape
+    return lambda batch: sizes.first_stage(batch * num_rows * size, num_rows)
 
 
 def _match_drafts(drafts: Drafts, samples: Ref, out: Verdict) -> None:
@@ -61,6 +89,18 @@ def _match_drafts(drafts: Drafts, samples: Ref, out: Verdict) -> None:
     sampled = load(samples, rows)
     stop = stop_by_match(tokens, known, sampled)
     store_verdict(out, stop.verdict(tokens, at_row(sampled, stop.row)))
+
+
+def _may_go_on(
+    key: Ref, position: Ref, drafts: Drafts, target: Rows, draft: Rows, out: Ref
+) -> None:
+    """Whether the surveyed rows could all accept, even if the next kernel rounds differently."""
+    depth = cast(Ref, target.peaks).shape[0]
+    rows = iota(depth)
+    tokens, columns, _ = drafts.read(load, rows)
+    p, q = Softmax.read(target, rows).probs(tokens), Softmax.read(draft, rows).probs(columns)
+    fails = load_noise(key, position).ahead(rows).coin() * q > 1.001 * p + 1e-30
+    store(out, value=jnp.sum((fails | (tokens == PADDING)) & (rows < depth), dtype=jnp.int32) == 0)
 
 
 def _accept_and_resample(

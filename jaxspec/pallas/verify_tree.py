@@ -9,7 +9,7 @@ from jaxtyping import Int, UInt32
 from jaxspec.pallas import sizes
 from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load
 from jaxspec.pallas.race import draw, draw_within, load_noise
-from jaxspec.pallas.rows import Rows
+from jaxspec.pallas.rows import BLOCK_TABLES, FILTER_TABLES, Rows
 from jaxspec.pallas.softmax import Softmax
 from jaxspec.pallas.survey import survey, survey_row
 from jaxspec.pallas.tiles import row_total
@@ -33,7 +33,7 @@ def match_tree(
     backend: Backend,
 ) -> Verdict:
     """Reads only the rows on the accepted path."""
-    tables = target.block_tables | (target.filter_tables if filtered else {})
+    tables = target.tables(BLOCK_TABLES + FILTER_TABLES * filtered)
     return launch(
         _follow_samples,
         key,

@@ -10,6 +10,8 @@ from jaxtyping import Float, Int, UInt32
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.indexing import Take
 
+_SIGN = 1 << 31
+
 
 def rank(
     scores: Float[Array, "..."], positions: Int[Array, "..."], length: Int[Array, "..."], k: int
@@ -18,12 +20,22 @@ def rank(
 
     The two zeros tie. NaN and -inf cannot be chosen, unless the whole row fits within `k`.
     """
-    sign, infinity = jnp.uint32(1 << 31), jnp.uint32(0x7F800000)
-    bits = lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.uint32)
+    ranks = jnp.where(length <= k, 1, rank_of(scores.astype(jnp.float32)))
+    return jnp.where((positions >= 0) & (positions < length), ranks, 0)
+
+
+def rank_of(scores: Float[Array, "..."]) -> UInt32[Array, "..."]:
+    sign, infinity = jnp.uint32(_SIGN), jnp.uint32(0x7F800000)
+    bits = lax.bitcast_convert_type(scores, jnp.uint32)
     magnitude = bits & ~sign
     ranks = jnp.where(bits >= sign, sign - magnitude, sign + magnitude)
-    ranks = jnp.where((magnitude < infinity) | (bits == infinity), ranks, 0)
-    return jnp.where((positions >= 0) & (positions < length), jnp.where(length <= k, 1, ranks), 0)
+    return jnp.where((magnitude < infinity) | (bits == infinity), ranks, 0)
+
+
+def score_of(ranks: UInt32[Array, "..."]) -> Float[Array, "..."]:
+    sign = jnp.uint32(_SIGN)
+    bits = jnp.where(ranks >= sign, ranks - sign, sign - ranks | sign)
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 @jax.tree_util.register_dataclass

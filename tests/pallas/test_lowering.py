@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +71,12 @@ def test_triton_computes_what_jax_does(implementation, name):
         np.testing.assert_allclose(actual, expected, rtol=2e-6)
     else:
         np.testing.assert_array_equal(actual, expected)
+
+
+def test_variables_of_a_loop_start_as_distinct_values():
+    # Given `a, b = x, x` and then `a = b`, Triton 3.6 compiles `a` as a constant.
+    source = lowered(lambda x: mapped(fibonacci, x, "interpret"), INTEGERS).source
+    assert not re.search(r"= .*\b(v\d+), \1$", source, re.MULTILINE)
 
 
 @only_kernels

@@ -19,7 +19,7 @@ def test_the_catalogue_reaches_every_kernel():
     kernels = {
         name
         for text in sources
-        for name in re.findall(r"(?:launch|run)\(\s*(?:functools.partial\(\s*)?_(\w+),", text)
+        for name in re.findall(r"(?:launch|run|fill)\(\s*(?:functools.partial\(\s*)?_(\w+),", text)
     }
     assert kernels - {"add_one"} == {program.name for _, program in programs("sm_90")}
 

@@ -96,7 +96,7 @@ class Emitter:
             raise LoweringError(f"cannot lower `scan` at {origin}: use `fori_loop`")
         carry = self._declare(equation.outvars)
         fixed = len(arguments) - len(carry)
-        self._assign(carry, arguments[fixed:])
+        self._assign(carry, _distinct(arguments[fixed:]))
         with self._block(f"for _{next(self._names)} in range({equation.params['length']}):"):
             self._assign(carry, self.inline(body, arguments[:fixed] + carry))
         return carry
@@ -111,7 +111,7 @@ class Emitter:
             self._assign(carry, values)
             self._assign(running, self.inline(params["cond_jaxpr"], arguments[:first] + carry))
 
-        advance(arguments[second:])
+        advance(_distinct(arguments[second:]))
         with self._block(f"while {running[0]}:"):
             advance(self.inline(params["body_jaxpr"], arguments[first:second] + carry))
         return carry
@@ -139,6 +139,14 @@ class Emitter:
         if len(self.lines) == start:
             self.write("pass")
         self._depth -= 1
+
+
+def _distinct(values: Sequence[Value]) -> list[Value]:
+    """Triton takes a variable for a constant if one turn of a loop gives it its first value."""
+    return [
+        value if value.bare else value._replace(text=f"tl.where(True, {value}, {value})")
+        for value in values
+    ]
 
 
 def _commas(values: Sequence[Value]) -> str:
