@@ -63,7 +63,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # `jaxspec.models` loads Flax, so it waits until it is asked for.
-    if name == "models":
-        return importlib.import_module("jaxspec.models")
+    # These load Flax or chex, so they wait until they are asked for.
+    if name in ("models", "testing", "training"):
+        return importlib.import_module(f"jaxspec.{name}")
     raise AttributeError(f"module 'jaxspec' has no attribute {name!r}")

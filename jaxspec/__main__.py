@@ -1,10 +1,10 @@
-"""`python -m jaxspec generate` and `python -m jaxspec doctor`."""
+"""`python -m jaxspec`: `generate`, `train` and `doctor`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxspec.commands import doctor, generate
+from jaxspec.commands import doctor, generate, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -12,7 +12,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="python -m jaxspec", description="Exact speculative decoding for JAX."
     )
     subcommands = parser.add_subparsers(required=True, dest="command")
-    for name, command in {"generate": generate, "doctor": doctor}.items():
+    for name, command in {"generate": generate, "train": train, "doctor": doctor}.items():
         subparser = subcommands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -60,12 +60,12 @@ def make_batch(
     stops = [_stop_tokens(row, target) for row in stop_tokens]
     batch = Batch(
         keys=_keys(key, size, single),
-        prompts=_pad(rows, min(width, capacity)),
+        prompts=pad_rows(rows, min(width, capacity)),
         lengths=np.array(lengths, np.int32),
         budgets=np.array([min(budget, capacity) for budget in budgets], np.int32),
         sampling=_stack_sampling(sampling, size),
         processor=None if processor is None else _stack_processors(processor, size),
-        stop_tokens=_pad(stops, _round_up(max(map(len, stops)), _FEWEST_STOPS)),
+        stop_tokens=pad_rows(stops, _round_up(max(map(len, stops)), _FEWEST_STOPS)),
     )
     return batch, capacity, single
 
@@ -122,7 +122,7 @@ def _round_up(size: int, smallest: int) -> int:
     return max(1 << (size - 1).bit_length(), smallest)
 
 
-def _pad(rows: Sequence[np.ndarray], width: int) -> np.ndarray:
+def pad_rows(rows: Sequence[np.ndarray], width: int) -> np.ndarray:
     padded = np.full((len(rows), width), PADDING, np.int32)
     for destination, row in zip(padded, rows, strict=True):
         destination[: len(row)] = row

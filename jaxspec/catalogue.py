@@ -25,6 +25,7 @@ from jaxspec import (
 )
 from jaxspec.pallas.lowering import Program, programs_in
 from jaxspec.pallas.planning import assume_batch
+from jaxspec.sparse.grouped import grouped_matmul
 
 _VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 64
 
@@ -84,6 +85,14 @@ def _sparse_attention(quantized: bool, key: Array, **options: Any) -> Any:
     return sparse_attention(q, pool, jnp.zeros((4, 640), int), scale=1, value_dim=512, **options)
 
 
+def _grouped_matmul(key: Array, **options: Any) -> Any:
+    x, matrices = (
+        jax.random.normal(key, (24, 4096), jnp.bfloat16),
+        jnp.zeros((256, 4096, 4096), jnp.bfloat16),
+    )
+    return grouped_matmul(x, matrices, jnp.arange(24), **options)
+
+
 OPERATIONS: dict[str, dict[str, Example]] = {
     "sample": {"filtered": _sample},
     "verify": {
@@ -104,6 +113,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "bfloat16, V3.2": functools.partial(_sparse_attention, False),
         "FP8, V4": functools.partial(_sparse_attention, True),
     },
+    "experts": {"V4-Flash": _grouped_matmul},
 }
 
 

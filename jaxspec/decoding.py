@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,9 @@ from jaxspec.limits import (
     check_trees,
     fitting_capacity,
 )
-from jaxspec.prefill import prefill
+from jaxspec.prefill import prefill, read
 from jaxspec.processors import Context, Processor, as_pytree, process_nodes
-from jaxspec.protocols import Branches, Draft, Drafter, Model
+from jaxspec.protocols import Branches, Draft, Drafter, Model, ObservingDrafter
 from jaxspec.rules.chain import PADDING, Status, Verdict
 from jaxspec.rules.distribution import Sampling
 from jaxspec.rules.indexing import take
@@ -144,6 +144,8 @@ def init(
     budget = checks.integers("max_new_tokens", max_new_tokens, ())
     stop_tokens = target.stop_tokens if stop_tokens is None else stop_tokens
     readable = jnp.where(real & known, prompt, 0), jnp.maximum(length, 1), capacity
+    drafter = _or_none(drafter)
+    cache, drafter_state = prefill(target, *readable, drafter, drafter.init(*readable))
     return State(
         key=checks.key(key),
         tokens=jnp.pad(
@@ -162,8 +164,8 @@ def init(
                 Finish.CACHE_FULL: length == capacity,
             }
         ),
-        cache=prefill(target, *readable),
-        drafter=_or_none(drafter).init(*readable),
+        cache=cache,
+        drafter=drafter_state,
     )
 
 
@@ -212,7 +214,7 @@ def decode_step(
     options: dict[str, Any] = {"num_valid": jnp.where(running, len(nodes), 0)}
     if draft.tree is not None:
         options["branches"] = Branches(jnp.int32(0), tree.positions(0), tree.mask)
-    raw_logits, cache = target.extend(state.cache, nodes, length - 1, **options)
+    raw_logits, features, cache = read(target, drafter, state.cache, nodes, length - 1, **options)
     logits = raw_logits
     if state.processor is not None:
         committed = Context(state.tokens, length, state.prompt_length)
@@ -237,6 +239,11 @@ def decode_step(
 
     state = state._replace(cache=cache, drafter=drafter_state)
     state, info = _commit(state, verdict, _count_drafts(draft.tokens, tree))
+    if features is not None:
+        seen = [each[verdict.path] for each in features], info.tokens, length - 1, info.num_emitted
+        state = state._replace(
+            drafter=cast(ObservingDrafter, drafter).observe(state.drafter, *seen)
+        )
     if logprobs == "sampled":
         probs = jax.vmap(probabilities, (0, None))(logits[verdict.path], state.sampling)
         return state, _with_logprobs(info, jnp.log(probs))

@@ -73,7 +73,7 @@ class ModelDrafter(StepwiseDrafter):
         else:
             check_trees("draft model", self.model)
             check_rollback("draft model", self.model, self.tree.steps * self.tree.width)
-        return prefill(self.model, prompt, length, fitting_capacity(self.model, capacity))
+        return prefill(self.model, prompt, length, fitting_capacity(self.model, capacity))[0]
 
     def propose(
         self,

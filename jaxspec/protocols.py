@@ -53,6 +53,24 @@ class Model(Protocol):
         """
 
 
+class TappedModel(Model, Protocol):
+    """A model that shows its hidden states, which EAGLE-3, DFlash and MTP heads draft from."""
+
+    def extend_tapped(
+        self,
+        cache: Any,
+        tokens: Int[Array, " T"],
+        start: Int[ArrayLike, ""],
+        *,
+        taps: tuple[int, ...],
+        **options: Any,
+    ) -> tuple[Float[Array, "rows vocab"], list[Float[Array, "T *hidden"]], Any]:
+        """`extend`, with a state for each tap.
+
+        Tap i is the residual stream after i layers, and -1 is that after the final norm.
+        """
+
+
 class Branches(NamedTuple):
     """Where some tokens stand in a tree, whose nodes take up consecutive cache entries.
 
@@ -123,3 +141,24 @@ class Drafter(Protocol):
         implementation: Implementation | None = None,
     ) -> tuple[Draft, Any]:
         """Drafts what follows `tokens[:length]`, given the caller's settings."""
+
+
+class ObservingDrafter(Drafter, Protocol):
+    """A drafter that reads the target's hidden states. Its `init` comes before the prompt's."""
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """Which states, as in `TappedModel.extend_tapped`."""
+
+    def observe(
+        self,
+        state: Any,
+        features: list[Array],
+        next_tokens: Int[Array, " T"],
+        start: Int[Array, ""],
+        num_valid: Int[Array, ""],
+    ) -> Any:
+        """Takes the target's states at `num_valid` committed positions from `start`.
+
+        Each position is shown once, in order, with the token that follows it.
+        """

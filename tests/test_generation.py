@@ -7,13 +7,17 @@ from jaxspec import (
     Finish,
     ModelDrafter,
     NGramDrafter,
+    SampledTree,
     Sampling,
     Status,
+    TopKTree,
     generate,
     generation,
+    processors,
     sample,
 )
-from tests.toy import Trigram
+from tests.support import assert_distributed
+from tests.toy import Ragged, Trigram
 
 KEY = jax.random.key(0)
 TARGET, COUNTER = Trigram.random(0, size=7), Trigram.counting()
@@ -34,6 +38,35 @@ def test_target_only_text_is_that_of_plain_sampling(implementation, drafter):
     result = generate(KEY, TARGET, drafter, text[:2], max_new_tokens=16, **options)
     assert result.tokens == text[2:]
     assert (result.num_accepted > 0) == (drafter is not None)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("token", {"num_drafts": 3}),
+        ("block", {"num_drafts": 3}),
+        ("target_only", {"tree": TopKTree(2, 2, 5)}),
+        ("recursive", {"tree": SampledTree((2, 2))}),
+        ("traversal", {"tree": SampledTree((2, 2))}),
+    ],
+)
+def test_whole_texts_have_the_targets_distribution_under_filters_and_penalties(method, options):
+    target, drafter = Trigram.random(0), ModelDrafter(Trigram.random(1), **options)
+    settings = {"temperature": 1.2, "top_p": 0.85}
+    results = generate(
+        KEY,
+        target,
+        drafter if drafter.tree else Ragged(drafter),
+        [[1, 0]] * 6000,
+        max_new_tokens=4,
+        capacity=12,
+        sampling=Sampling(**settings),
+        processor=processors.penalties(frequency=0.4),
+        method=method,
+    )
+    outcomes = np.ravel_multi_index(np.transpose([result.tokens for result in results]), (3,) * 4)
+    assert_distributed(outcomes, target.text_probs([1, 0], 4, frequency=0.4, **settings))
+    assert {result.num_steps for result in results} >= {2, 3}
 
 
 def test_each_sequence_of_a_ragged_batch_has_its_own_limits():

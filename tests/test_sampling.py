@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from jaxspec import Sampling, probabilities, sample
 from jaxspec.rules.noise import clock_from_bits, coin_from_bits
+from tests.checkpoints import FIXTURES
 from tests.support import assert_distributed, expected_probs, logits_of, trials
 
 KEY = jax.random.key(0)
@@ -16,7 +17,7 @@ NAN, INF = float("nan"), float("inf")
 SETTINGS = st.fixed_dictionaries(
     {
         "temperature": st.sampled_from([0.0, 0.3, 1.0, 2.5]),
-        "top_k": st.sampled_from([0, 1, 7, 100, 10**6]),
+        "top_k": st.sampled_from([0, 1, 7, 100, 9000, 10**6]),
         "top_p": st.sampled_from([0.0, 0.37, 0.91, 1.0]),
         "min_p": st.sampled_from([0.0, 0.013, 1.0]),
     }
@@ -47,7 +48,16 @@ def test_probabilities_follow_the_definitions(dtype, seed, settings):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-30)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(jnp.float32, 700), (jnp.bfloat16, 17_001)])
+def test_probabilities_equal_those_of_transformers_warpers():
+    recorded = np.load(FIXTURES / "warpers.npz")
+    for (temperature, top_k, *shares), probs in zip(
+        recorded["settings"], recorded["probs"], strict=True
+    ):
+        actual = probabilities(recorded["logits"], Sampling(temperature, int(top_k), *shares))
+        np.testing.assert_allclose(actual, probs, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(jnp.float32, 700), (jnp.bfloat16, 33_001)])
 @given(seed=st.integers(0, 2**32 - 1), settings=SETTINGS)
 def test_every_implementation_draws_the_same_token(implementation, dtype, size, seed, settings):
     arguments = jax.random.key(seed), random_logits(seed, size, dtype), Sampling(**settings)
@@ -99,6 +109,21 @@ def test_rounding_rarely_changes_the_token():
         return sample(key, logits) != sample(key, logits.astype(jnp.bfloat16))
 
     assert trials(differs, "xla", count=1000).mean() < 0.02
+
+
+@pytest.mark.parametrize("top_k", [2, 3, 4])
+def test_likely_tokens_that_share_a_lane_of_the_shortlist(implementation, top_k):
+    logits = np.full(33_001, -9, jnp.bfloat16)
+    logits[[5, 4101, 32_773, 77, 8197]] = 4, 3, 2, 1, 0
+    draws = [
+        [
+            int(sample(KEY, logits, Sampling(50.0, top_k), position=p, implementation=name))
+            for p in range(8)
+        ]
+        for name in (implementation, "xla")
+    ]
+    assert draws[0] == draws[1]
+    assert set(draws[0]) <= set([5, 4101, 32_773, 77][:top_k])
 
 
 def test_greedy_takes_the_lowest_of_tied_ids(implementation):

@@ -42,24 +42,36 @@ class Trigram:
     def init_cache(self, capacity):
         return jnp.zeros(capacity, jnp.int32)
 
-    def extend(self, cache, tokens, start, *, num_valid=None, last_only=False):
+    def extend(self, cache, tokens, start, *, num_valid=None, last_only=False, branches=None):
         num_valid = len(tokens) if num_valid is None else num_valid
         steps = jnp.arange(len(tokens))
         places = jnp.where(steps < num_valid, start + steps, len(cache))
         cache = cache.at[places].set(tokens, mode="drop")
-        before = jnp.where(start + steps > 0, cache[start + steps - 1], 0)
+        previous = start + steps - 1
+        if branches is not None:  # a parent is the last entry that a node sees before its own
+            nodes = start - branches.num_cached + jnp.arange(branches.mask.shape[1])
+            seen = branches.mask & (nodes <= previous[:, None])
+            previous = jnp.max(jnp.where(seen, nodes, nodes[0] - 1), axis=1)
+        before = jnp.where(previous >= 0, cache[previous], 0)
         logits = jnp.asarray(self.table)[before, tokens]
         return (logits[num_valid - 1][None] if last_only else logits), cache
 
-    def text_probs(self, prompt, count, **settings):
+    def compact(self, cache, start, path):
+        places = jnp.where(path >= 0, start + jnp.arange(len(path)), len(cache))
+        return cache.at[places].set(cache[start + path], mode="drop")
+
+    def text_probs(self, prompt, count, frequency=0, **settings):
         """The probability of each continuation, in the order of `itertools.product`."""
         probs = []
         for text in itertools.product(range(self.vocab_size), repeat=count):
-            tokens = [0, *prompt, *text]
-            steps = [tokens[i - 2 : i + 1] for i in range(len(prompt) + 1, len(tokens))]
-            probs.append(
-                np.prod([expected_probs(self.table[a, b], **settings)[c] for a, b, c in steps])
-            )
+            tokens, chance = [0, *prompt], 1
+            for number, token in enumerate(text):
+                penalty = frequency * np.bincount(
+                    np.int32(text[:number]), minlength=self.vocab_size
+                )
+                chance *= expected_probs(self.table[*tokens[-2:]] - penalty, **settings)[token]
+                tokens.append(token)
+            probs.append(chance)
         return probs
 
 
@@ -76,3 +88,20 @@ class Fixed:
 
     def propose(self, key, state, tokens, length, sampling, implementation):
         return Draft(self.tokens, self.logits, None if self.logits is None else sampling), state
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ragged:
+    """Ends another drafter's chain at random, whatever its tokens are."""
+
+    inner: object
+
+    def init(self, *arguments):
+        return self.inner.init(*arguments)
+
+    def propose(self, key, *arguments):
+        draft, state = self.inner.propose(key, *arguments)
+        count = len(draft.tokens)
+        kept = jnp.arange(count) < jax.random.randint(jax.random.fold_in(key, 1), (), 0, count + 1)
+        return draft._replace(tokens=jnp.where(kept, draft.tokens, -1)), state

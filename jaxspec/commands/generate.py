@@ -4,13 +4,15 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
-from typing import get_args
+from typing import Any, get_args
 
 import jax
+from jaxtyping import PRNGKeyArray
 
 from jaxspec import checks
 from jaxspec.decoding import Finish
-from jaxspec.drafters import ModelDrafter, NGramDrafter
+from jaxspec.drafters import NGramDrafter
+from jaxspec.expansion import TopKTree
 from jaxspec.generation import Generation, generate
 from jaxspec.limits import check_prompt
 from jaxspec.protocols import Drafter
@@ -28,9 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--draft",
         metavar="ID|ngram|none",
-        help=f"the drafter ({DEFAULT_DRAFT} for the default target, otherwise ngram)",
+        help=f"a small model or a head ({DEFAULT_DRAFT} for the default target, otherwise ngram)",
     )
-    add("--num-drafts", type=int, default=4, metavar="K", help="drafts a step (%(default)s)")
+    add("--num-drafts", type=int, metavar="K", help="drafts a step (4, or DFlash's block)")
+    add("--tree", type=int, nargs=3, metavar=("TOP_K", "STEPS", "NODES"), help="draft EAGLE's tree")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="the budget (%(default)s)")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
     add("--top-k", type=int, default=0, metavar="K", help="0, the default, keeps all")
@@ -45,32 +48,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from jaxspec import models  # `doctor` must work where Flax does not import
+    from jaxspec.models.heads.storage import head_kind
 
     # Whatever can be checked is checked before any weights are downloaded.
     sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p)
     checks.count("--max-new-tokens", arguments.max_new_tokens, 0)
-    checks.count("--num-drafts", arguments.num_drafts, 1)
-    if not 0 <= arguments.seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to 2**32 - 1; got {arguments.seed}")
+    key, options = key_from(arguments.seed), _drafter_options(arguments)
     config = models.load_config(arguments.target)
     tokenizer = models.load_tokenizer(arguments.target)
-    plain = arguments.raw or tokenizer.chat_template is None
-    prompt = (tokenizer.encode if plain else tokenizer.chat)(arguments.prompt)
+    prompt = encode(tokenizer, arguments.prompt, arguments.raw)
     check_prompt("the prompt", prompt, config.vocab_size, config.max_length)
+
+    draft = arguments.draft or (DEFAULT_DRAFT if arguments.target == DEFAULT_TARGET else "ngram")
+    if draft in ("ngram", "none"):
+        if arguments.tree:
+            raise ValueError(f"--tree needs a model or a head to draft with; got {draft}")
+    elif head_kind(draft) is None:
+        tokenizer.check_shares_ids(models.load_tokenizer(draft))
 
     if sys.stderr.isatty():
         print("Loading and compiling...", file=sys.stderr)
-    draft = arguments.draft or (DEFAULT_DRAFT if arguments.target == DEFAULT_TARGET else "ngram")
-    drafter: Drafter | None = None
-    if draft == "ngram":
-        drafter = NGramDrafter(arguments.num_drafts)
-    elif draft != "none":
-        tokenizer.check_shares_ids(models.load_tokenizer(draft))
-        drafter = ModelDrafter(models.load(draft, dtype=arguments.dtype), arguments.num_drafts)
+    target = models.load(arguments.target, dtype=arguments.dtype)
+    drafter: Drafter | None = NGramDrafter(**options) if draft == "ngram" else None
+    if draft not in ("ngram", "none"):
+        drafter = models.load_drafter(draft, target, **options)
 
     result = generate(
-        jax.random.key(arguments.seed),
-        models.load(arguments.target, dtype=arguments.dtype),
+        key,
+        target,
         drafter,
         prompt,
         max_new_tokens=arguments.max_new_tokens,
@@ -84,6 +89,25 @@ def run(arguments: argparse.Namespace) -> int:
         print(flush=True)
         print(_summary(result), file=sys.stderr)
     return int(result.finish == Finish.BAD_TARGET_ROW)
+
+
+def key_from(seed: int) -> PRNGKeyArray:
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to 2**32 - 1; got {seed}")
+    return jax.random.key(seed)
+
+
+def encode(tokenizer: Any, text: str, raw: bool = False) -> list[int]:
+    return (
+        tokenizer.encode(text) if raw or tokenizer.chat_template is None else tokenizer.chat(text)
+    )
+
+
+def _drafter_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options: dict[str, Any] = {} if arguments.tree is None else {"tree": TopKTree(*arguments.tree)}
+    if arguments.num_drafts is not None:
+        options["num_drafts"] = checks.count("--num-drafts", arguments.num_drafts, 1)
+    return options
 
 
 def _printer(decode: Callable[[list[int]], str]) -> Callable[[int, list[int]], None]:

@@ -1,7 +1,15 @@
-"""Language models in Flax NNX, and their tokenizers, from published checkpoints."""
+"""Language models and draft heads in Flax NNX, and tokenizers, from published checkpoints."""
 
 from jaxspec.models.checkpoint import CheckpointError
 from jaxspec.models.config import LlamaConfig
+from jaxspec.models.deepseek.attention import DeepseekAttention
+from jaxspec.models.deepseek.config import DeepseekV4Config
+from jaxspec.models.deepseek.model import DeepseekV4
+from jaxspec.models.deepseek.mtp import DeepseekMTP
+from jaxspec.models.heads.dflash import DFlash, DFlashConfig
+from jaxspec.models.heads.eagle3 import Eagle3, Eagle3Config
+from jaxspec.models.heads.mtp import MTP
+from jaxspec.models.heads.storage import load_drafter, load_head, save_head
 from jaxspec.models.indexer import Indexer, IndexerConfig
 from jaxspec.models.llama import Llama
 from jaxspec.models.loading import load, load_config
@@ -9,7 +17,16 @@ from jaxspec.models.rope import Rope
 from jaxspec.models.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
+    "MTP",
     "CheckpointError",
+    "DFlash",
+    "DFlashConfig",
+    "DeepseekAttention",
+    "DeepseekMTP",
+    "DeepseekV4",
+    "DeepseekV4Config",
+    "Eagle3",
+    "Eagle3Config",
     "Indexer",
     "IndexerConfig",
     "Llama",
@@ -18,5 +35,8 @@ __all__ = [
     "Tokenizer",
     "load",
     "load_config",
+    "load_drafter",
+    "load_head",
     "load_tokenizer",
+    "save_head",
 ]

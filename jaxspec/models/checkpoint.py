@@ -8,12 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
 Source = str | os.PathLike[str]
+Tensors = dict[str, Callable[[], np.ndarray]]
+
+# safetensors gives these only as bytes.
+_FP8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
+_ARRAYS = "F32", "BF16", "F16", "I64", "I32", "BOOL"
 
 
 class CheckpointError(ValueError):
@@ -59,21 +65,39 @@ def read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
 
 
-def open_tensors(source: Source) -> dict[str, Callable[[], np.ndarray]]:
+def read_configs(source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The contents of `config.json` and `generation_config.json`."""
+    folder = fetch(source, "config.json", "generation_config.json")
+    return read_json(require(folder / "config.json")), read_json(folder / "generation_config.json")
+
+
+def open_tensors(source: Source) -> Tensors:
     """A function to read each tensor, from a single file or from shards."""
     whole, index = "model.safetensors", "model.safetensors.index.json"
     folder, shards = fetch(source, whole, index), [whole]
     if not (folder / whole).is_file() and (places := read_json(folder / index).get("weight_map")):
         shards = sorted(set(places.values()))
         folder = fetch(source, *shards)
-    tensors: dict[str, Callable[[], np.ndarray]] = {}
+
+    @functools.lru_cache(2)
+    def contents(path: Path) -> dict[str, Any]:
+        return dict(safetensors.deserialize(path.read_bytes()))
+
+    def read_fp8(path: Path, name: str) -> np.ndarray:
+        stored = contents(path)[name]
+        return np.frombuffer(stored["data"], _FP8[stored["dtype"]]).reshape(stored["shape"])
+
+    tensors: Tensors = {}
     for path in [require(folder / shard) for shard in shards]:
         try:
             file = safetensors.safe_open(path, framework="numpy")
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
         for name in file.offset_keys():
-            if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "BF16", "F16"):
+            if (dtype := file.get_slice(name).get_dtype()) in _FP8:
+                tensors[name] = functools.partial(read_fp8, path, name)
+            elif dtype in _ARRAYS:
+                tensors[name] = functools.partial(file.get_tensor, name)
+            else:
                 raise CheckpointError(f"tensor {name} has the unsupported type {dtype}")
-            tensors[name] = functools.partial(file.get_tensor, name)
     return tensors

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's ratio-4 compressor, which pools each four tokens with the four before them."""
+"""DeepSeek-V4's compressor, which pools each run of tokens into one entry."""
 
 import jax
 import jax.numpy as jnp
@@ -7,53 +7,64 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.layers import linear
+from jaxspec.models.layers import linear, norm
 
-RATIO = 4
-_LOOK_BACK = 2 * RATIO - 1
+# Runs of this length are pooled with the run before them, and have an indexer.
+SHORT_RUN = 4
 
 
 class Compressor(nnx.Module):
     """Keeps recent tokens' values and gates in a ring, addressed by position."""
 
-    def __init__(self, hidden_size: int, width: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.kv_proj = linear(hidden_size, 2 * width, False, dtype, rngs)
-        self.gate_proj = linear(hidden_size, 2 * width, False, dtype, rngs)
-        self.position_bias = nnx.Param(jnp.zeros((RATIO, 2 * width), dtype))
-        self.kv_norm = nnx.RMSNorm(width, epsilon=1e-6, param_dtype=dtype, rngs=rngs)
+    def __init__(
+        self,
+        hidden_size: int,
+        width: int,
+        ratio: int,
+        epsilon: float,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.ratio, self.span = ratio, ratio * (runs := 2 if ratio == SHORT_RUN else 1)
+        self.kv_proj = linear(hidden_size, runs * width, False, dtype, rngs)
+        self.gate_proj = linear(hidden_size, runs * width, False, dtype, rngs)
+        self.position_bias = nnx.Param(jnp.zeros((ratio, runs * width), jnp.float32))
+        self.kv_norm = norm(width, epsilon, dtype, rngs)
 
-    def init_ring(self, max_rollback: int) -> Float[Array, "R 2 2*width"]:
-        return jnp.zeros((_LOOK_BACK + max_rollback, 2, self.position_bias.shape[1]), jnp.float32)
+    def init_ring(self, max_rollback: int) -> Float[Array, "R 2 channels"]:
+        return jnp.zeros(
+            (self.span - 1 + max_rollback, 2, self.position_bias.shape[1]), jnp.float32
+        )
 
     def __call__(
         self,
-        ring: Float[Array, "R 2 2*width"],
+        ring: Float[Array, "R 2 channels"],
         x: Float[Array, "T hidden"],
         start: Int[Array, ""],
         end: Int[Array, ""],
-    ) -> tuple[Float[Array, "n width"], Int[Array, " n"], Float[Array, "R 2 2*width"]]:
+    ) -> tuple[Float[Array, "n width"], Int[Array, " n"], Float[Array, "R 2 channels"]]:
         """Reads the tokens from `start` to `end`, which may fall short of all of `x`.
 
         Returns:
             Entries; their numbers, -1 for those that these tokens do not complete; the new ring.
         """
-        positions = start + jnp.arange(len(x))
-        gates = self.gate_proj(x).astype(jnp.float32) + self.position_bias[positions % RATIO]
+        ratio, look_back, positions = self.ratio, self.span - 1, start + jnp.arange(len(x))
+        gates = self.gate_proj(x).astype(jnp.float32) + self.position_bias[positions % ratio]
         fresh = jnp.stack([self.kv_proj(x).astype(jnp.float32), gates], axis=1)
-        earlier = ring[(start + jnp.arange(-_LOOK_BACK, 0)) % len(ring)]
+        earlier = ring[(start + jnp.arange(-look_back, 0)) % len(ring)]
 
-        numbers = start // RATIO + jnp.arange(-(-len(x) // RATIO))
-        pooled = RATIO * numbers[:, None] + jnp.arange(-RATIO, RATIO)
-        rows = jnp.concatenate([earlier, fresh]).at[pooled - start + _LOOK_BACK].get(mode="clip")
-        # A token gives its first half to the next entry, and its second half to its own.
-        first, second = jnp.split(rows, 2, axis=-1)
-        values, gates = jnp.unstack(
-            jnp.concatenate([first[:, :RATIO], second[:, RATIO:]], 1), axis=2
-        )
+        numbers = start // ratio + jnp.arange(-(-len(x) // ratio))
+        pooled = ratio * numbers[:, None] + jnp.arange(ratio - self.span, ratio)
+        rows = jnp.concatenate([earlier, fresh]).at[pooled - start + look_back].get(mode="clip")
+        if self.span > ratio:
+            # A token gives its first half to the next entry, and its second half to its own.
+            first, second = jnp.split(rows, 2, axis=-1)
+            rows = jnp.concatenate([first[:, :ratio], second[:, ratio:]], axis=1)
+        values, gates = jnp.unstack(rows, axis=2)
         exists = (pooled >= 0)[..., None]
         weights = jax.nn.softmax(jnp.where(exists, gates, -jnp.inf), axis=1)
         entries = self.kv_norm(jnp.sum(weights * jnp.where(exists, values, 0), axis=1))
 
         kept = (positions < end) & (positions >= end - len(ring))
         ring = ring.at[jnp.where(kept, positions % len(ring), len(ring))].set(fresh, mode="drop")
-        return entries, jnp.where(numbers < end // RATIO, numbers, -1), ring
+        return entries.astype(x.dtype), jnp.where(numbers < end // ratio, numbers, -1), ring

@@ -60,7 +60,6 @@ class LlamaConfig:
             # Qwen's users turn YaRN on without raising max_position_embeddings.
             max_length = max(max_length, int(rope.factor * rope.original_max_position_embeddings))
         attention_bias = family != "qwen2" and config.get("attention_bias", False)
-        stop_tokens = generation.get("eos_token_id", config.get("eos_token_id"))
         try:
             hidden_size, num_heads = config["hidden_size"], config["num_attention_heads"]
             return cls(
@@ -80,12 +79,44 @@ class LlamaConfig:
                 mlp_bias=family == "llama" and config.get("mlp_bias", False),
                 qk_norm=family == "qwen3",
                 tied_embeddings=config.get("tie_word_embeddings", False),
-                stop_tokens=(stop_tokens,)
-                if isinstance(stop_tokens, int)
-                else (*(stop_tokens or ()),),
+                stop_tokens=stop_tokens_of(config, generation),
             )
         except KeyError as error:
             raise CheckpointError(f"config.json lacks {error}") from None
+
+    def to_json(self) -> dict[str, Any]:
+        family = (
+            "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias > self.output_bias else "llama"
+        )
+        return {
+            "architectures": [_ARCHITECTURES[family]],
+            "model_type": family,
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.intermediate_size,
+            "num_hidden_layers": self.num_layers,
+            "num_attention_heads": self.num_heads,
+            "num_key_value_heads": self.num_kv_heads,
+            "head_dim": self.head_dim,
+            "max_position_embeddings": self.max_length,
+            "rope_parameters": self.rope.to_json(),
+            "rms_norm_eps": self.norm_epsilon,
+            "attention_bias": self.output_bias,
+            "mlp_bias": self.mlp_bias,
+            "tie_word_embeddings": self.tied_embeddings,
+            "eos_token_id": self.stop_tokens,
+        }
+
+
+def stop_tokens_of(config: dict[str, Any], generation: dict[str, Any]) -> tuple[int, ...]:
+    tokens = generation.get("eos_token_id", config.get("eos_token_id"))
+    return (tokens,) if isinstance(tokens, int) else tuple(tokens or ())
+
+
+def check_options(config: dict[str, Any], supported: dict[str, Any]) -> None:
+    for name, value in supported.items():
+        if config.get(name) not in (value, None):
+            raise CheckpointError(f"the config option {name}={config[name]!r} is not supported")
 
 
 def _check_supported(config: dict[str, Any]) -> None:
@@ -93,10 +124,8 @@ def _check_supported(config: dict[str, Any]) -> None:
     if family not in _ARCHITECTURES or set(named) - {_ARCHITECTURES[family]}:
         raise CheckpointError(
             f"architecture {', '.join(named) or 'unnamed'} (model_type {family!r}) is not "
-            f"supported; use one of {', '.join(_ARCHITECTURES.values())}"
+            f"supported; use one of {', '.join(_ARCHITECTURES.values())}, DeepseekV4ForCausalLM"
         )
-    for name, supported in _FIXED.items():
-        if config.get(name) not in (supported, None):
-            raise CheckpointError(f"the config option {name}={config[name]!r} is not supported")
+    check_options(config, _FIXED)
     if other := set(config.get("layer_types") or ()) - {"full_attention"}:
         raise CheckpointError(f"layer_types {', '.join(sorted(other))} are not supported")

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jaxspec.models.config import LlamaConfig
-from jaxspec.models.layers import linear, precision_for
+from jaxspec.models.layers import linear, norm, precision_for
 from jaxspec.protocols import Branches
 
 
@@ -48,17 +48,12 @@ class LayerCache(NamedTuple):
     keys: Float[Array, "kv_heads capacity D"]
     values: Float[Array, "kv_heads capacity D"]
 
-    @classmethod
-    def empty(cls, config: LlamaConfig, capacity: int, dtype: DTypeLike) -> "LayerCache":
-        shape = (config.num_kv_heads, capacity, config.head_dim)
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[1]
 
     def move(self, sources: Int[Array, " n"], slots: Int[Array, " n"]) -> "LayerCache":
         return jax.tree.map(lambda x: x.at[:, slots].set(x[:, sources], mode="drop"), self)
-
-
-def norm(size: int, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
-    return nnx.RMSNorm(size, epsilon=config.norm_epsilon, param_dtype=dtype, rngs=rngs)
 
 
 class Attention(nnx.Module):
@@ -72,8 +67,12 @@ class Attention(nnx.Module):
         self.v_proj = linear(inputs, kv_width, config.qkv_bias, dtype, rngs)
         self.o_proj = linear(width, config.hidden_size, config.output_bias, dtype, rngs)
         if config.qk_norm:
-            self.q_norm = norm(config.head_dim, config, dtype, rngs)
-            self.k_norm = norm(config.head_dim, config, dtype, rngs)
+            self.q_norm = norm(config.head_dim, config.norm_epsilon, dtype, rngs)
+            self.k_norm = norm(config.head_dim, config.norm_epsilon, dtype, rngs)
+
+    def init_cache(self, capacity: int) -> LayerCache:
+        shape = self.config.num_kv_heads, capacity, self.config.head_dim
+        return LayerCache(*(jnp.zeros(shape, self.k_proj.kernel.dtype) for _ in range(2)))
 
     def write(self, x: Float[Array, "T inputs"], cache: LayerCache, layout: Layout) -> LayerCache:
         k, v = (self._heads(projection(x)) for projection in (self.k_proj, self.v_proj))
@@ -119,9 +118,9 @@ class MLP(nnx.Module):
 
 class Layer(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.input_layernorm = norm(config.hidden_size, config, dtype, rngs)
+        self.input_layernorm = norm(config.hidden_size, config.norm_epsilon, dtype, rngs)
         self.self_attn = Attention(config, config.hidden_size, dtype, rngs)
-        self.post_attention_layernorm = norm(config.hidden_size, config, dtype, rngs)
+        self.post_attention_layernorm = norm(config.hidden_size, config.norm_epsilon, dtype, rngs)
         self.mlp = MLP(config, dtype, rngs)
 
     def __call__(

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from jaxspec import checks
 from jaxspec.implementation import Implementation
-from jaxspec.models.compressor import RATIO, Compressor
+from jaxspec.models.compressor import SHORT_RUN, Compressor
 from jaxspec.models.layers import linear
 from jaxspec.models.rope import Rope
 from jaxspec.rules.rotation import Convention, IndexRope
@@ -47,13 +47,14 @@ class IndexerConfig:
     rope_dim: int = 64
     fp8: bool = True
     power_of_two: bool = False
+    norm_epsilon: float = 1e-6
 
     def __post_init__(self) -> None:
         checks.option("variant", self.variant, get_args(Convention))
 
     @property
     def tokens_per_key(self) -> int:
-        return RATIO if self.variant == "v4" else 1
+        return SHORT_RUN if self.variant == "v4" else 1
 
 
 class IndexerCache(NamedTuple):
@@ -73,11 +74,17 @@ class Indexer(nnx.Module):
         )
         self.weights_proj = linear(config.hidden_size, config.num_heads, False, dtype, rngs)
         if config.variant == "v4":
-            self.compressor = Compressor(config.hidden_size, config.head_dim, dtype, rngs)
+            self.compressor = Compressor(
+                config.hidden_size, config.head_dim, SHORT_RUN, config.norm_epsilon, dtype, rngs
+            )
         else:
             self.k_proj = linear(config.hidden_size, config.head_dim, False, dtype, rngs)
             self.k_norm = nnx.LayerNorm(
-                config.head_dim, epsilon=1e-6, param_dtype=dtype, use_fast_variance=False, rngs=rngs
+                config.head_dim,
+                epsilon=config.norm_epsilon,
+                param_dtype=dtype,
+                use_fast_variance=False,
+                rngs=rngs,
             )
 
     def __call__(
@@ -105,15 +112,20 @@ class Indexer(nnx.Module):
         scores = index_scores(q, weights, cache, jnp.arange(1), lengths, implementation="xla")
         return scores[:, : len(x) // per_key]
 
-    def init_cache(self, capacity: int, *, max_rollback: int = 16) -> IndexerCache:
-        """Room for `capacity` tokens. V4 can take back only its last `max_rollback` tokens."""
+    def init_cache(
+        self, capacity: int, *, max_rollback: int = 16, dtype: DTypeLike | None = None
+    ) -> IndexerCache:
+        """Room for `capacity` tokens. V4 can take back only its last `max_rollback` tokens.
+
+        `dtype` overrides the device's FP8 format.
+        """
         config = self.config
         num_keys = checks.count("capacity", capacity, 1) // config.tokens_per_key
         keys = IndexCache.empty(
             max(-(-num_keys // PAGE_SIZE), 1),
             PAGE_SIZE,
             config.head_dim,
-            dtype=None if config.fp8 else self.q_proj.kernel.dtype,
+            dtype=dtype if config.fp8 else self.q_proj.kernel.dtype,
             hadamard=config.fp8,  # it only spreads the rounding error
         )
         max_rollback = checks.count("max_rollback", max_rollback, 0)

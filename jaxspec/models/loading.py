@@ -1,34 +1,32 @@
 """Builds a model from a checkpoint."""
 
 import dataclasses
-from collections.abc import Callable
+import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxspec import checks
-from jaxspec.models.checkpoint import (
-    CheckpointError,
-    Source,
-    fetch,
-    open_tensors,
-    read_json,
-    require,
-)
+from jaxspec.models.checkpoint import Source, Tensors, open_tensors, read_configs
 from jaxspec.models.config import LlamaConfig
+from jaxspec.models.deepseek import tensor_names
+from jaxspec.models.deepseek.config import DeepseekV4Config
+from jaxspec.models.deepseek.model import DeepseekV4
 from jaxspec.models.llama import Llama
+from jaxspec.models.weights import filled
 
 
-def load(source: Source, *, dtype: DTypeLike | None = None) -> Llama:
-    """Loads a Llama, SmolLM2, Qwen2 or Qwen3 checkpoint.
+def load(
+    source: Source, *, dtype: DTypeLike | None = None, fp8: bool | DTypeLike = True
+) -> Llama | DeepseekV4:
+    """Loads a Llama, SmolLM2, Qwen2, Qwen3 or DeepSeek-V4 checkpoint.
 
     Args:
         source: A folder in transformers' layout, or a Hugging Face Hub id.
         dtype: float32, bfloat16 or float16. By default float32 on a CPU, where the narrow
             types are slow, and elsewhere the checkpoint's own.
+        fp8: For DeepSeek-V4's caches: the device's format, the one named, or False for none.
 
     Raises:
         CheckpointError: Naming the file, architecture, option or tensor that is at fault.
@@ -36,44 +34,40 @@ def load(source: Source, *, dtype: DTypeLike | None = None) -> Llama:
     config = load_config(source)
     if dtype is not None:
         checks.option("dtype", jnp.dtype(dtype).name, checks.FLOAT_NAMES)
-    tensors = open_tensors(source)
-    if dtype is None:
-        stored = tensors.get("model.layers.0.mlp.up_proj.weight")
-        dtype = stored().dtype if stored and jax.default_backend() != "cpu" else jnp.float32
+    tensors, _ = split_off_mtp(open_tensors(source), source)
+    dtype = _default_dtype(tensors) if dtype is None else jnp.dtype(dtype)
     # As in transformers, a head that is stored is used even if the config ties it.
-    if "lm_head.weight" in tensors:
+    if tensors.keys() & {"lm_head.weight", "head.weight"}:
         config = dataclasses.replace(config, tied_embeddings=False)
-    model = nnx.eval_shape(lambda: Llama(config, dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)))
-    _fill(model, tensors)
-    return model
+    if isinstance(config, DeepseekV4Config):
+        v4 = dataclasses.replace(config, fp8=fp8)
+        tensors = tensor_names.gather(tensors, v4.weight_block)
+        return filled(
+            lambda rngs: DeepseekV4(v4, dtype=dtype, rngs=rngs), tensors, tensor_names.ours
+        )
+    return filled(
+        lambda rngs: Llama(config, dtype=dtype, rngs=rngs),
+        tensors,
+        lambda name: name.removeprefix("model."),
+    )
 
 
-def load_config(source: Source) -> LlamaConfig:
+def load_config(source: Source) -> LlamaConfig | DeepseekV4Config:
     """Reads and checks a checkpoint's configuration without fetching its weights."""
-    folder = fetch(source, "config.json", "generation_config.json")
-    config = read_json(require(folder / "config.json"))
-    return LlamaConfig.from_json(config, read_json(folder / "generation_config.json"))
+    config, generation = read_configs(source)
+    family = DeepseekV4Config if config.get("model_type") == "deepseek_v4" else LlamaConfig
+    return family.from_json(config, generation)
 
 
-def _fill(model: Llama, tensors: dict[str, Callable[[], np.ndarray]]) -> None:
-    """Gives every parameter its tensor, and insists that every tensor has a use."""
-    unfilled = {
-        ".".join(map(str, [*path[:-1], "bias" if path[-1] == "bias" else "weight"])): (path, node)
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Param)
-    }
-    for name, read in tensors.items():
-        if (place := unfilled.pop(name.removeprefix("model."), None)) is None:
-            if name.endswith("rotary_emb.inv_freq"):  # older checkpoints store this constant
-                continue
-            raise CheckpointError(f"tensor {name} has no place in the model that the config gives")
-        path, parameter = place
-        # Flax keeps matrices as [in, out], which is also much the faster on a CPU.
-        transposed = path[-1] == "kernel"
-        expected = parameter.shape[::-1] if transposed else parameter.shape
-        if (tensor := read()).shape != expected:
-            raise CheckpointError(f"tensor {name} must have shape {expected}; got {tensor.shape}")
-        value = jnp.asarray(tensor)
-        parameter.set_value((value.T if transposed else value).astype(parameter.dtype))
-    if unfilled:
-        raise CheckpointError(f"the checkpoint lacks tensor {min(unfilled)}")
+def split_off_mtp(tensors: Tensors, source: Source) -> tuple[Tensors, Tensors]:
+    """The model's own tensors, and those of an MTP head that its config announces."""
+    config, _ = read_configs(source)
+    prefix = rf"(model\.)?(mtp|layers\.{config.get('num_hidden_layers')})\."
+    has_head = config.get("num_nextn_predict_layers")
+    head = {name: read for name, read in tensors.items() if has_head and re.match(prefix, name)}
+    return {name: read for name, read in tensors.items() if name not in head}, head
+
+
+def _default_dtype(tensors: Tensors) -> DTypeLike:
+    stored = next((read for name, read in tensors.items() if "embed" in name), None)
+    return stored().dtype if stored and jax.default_backend() != "cpu" else jnp.float32

@@ -11,7 +11,13 @@ from jaxtyping import Float, Int
 
 from jaxspec.models.checkpoint import CheckpointError
 
-_KINDS = ("default", "linear", "llama3", "yarn")
+_STRETCH = "factor", "original_max_position_embeddings"
+_KINDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": (*_STRETCH, "low_freq_factor", "high_freq_factor"),
+    "yarn": (*_STRETCH, "beta_fast", "beta_slow", "attention_factor"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +60,10 @@ class Rope:
             raise CheckpointError(f"rope_type {rope.rope_type!r} needs a factor")
         return rope
 
+    def to_json(self) -> dict[str, Any]:
+        names = "rope_type", "rope_theta", *_KINDS[self.rope_type]
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
     def frequencies(self, head_dim: int) -> Float[np.ndarray, " pairs"]:
         pairs = np.arange(head_dim // 2)
         base = self.rope_theta ** (-2 * pairs / head_dim)
@@ -83,7 +93,18 @@ class Rope:
         self, x: Float[Array, "T heads D"], positions: Int[Array, " T"]
     ) -> Float[Array, "T heads D"]:
         """Turns channels i and i + D/2 together."""
-        angles = positions[:, None, None].astype(jnp.float32) * self.frequencies(x.shape[-1])
-        cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
         a, b = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
+        return jnp.concatenate(self._turn(a, b, positions), axis=-1).astype(x.dtype)
+
+    def rotate_last_pairs(
+        self, x: Float[Array, "T heads D"], positions: Int[Array, " T"], width: int
+    ) -> Float[Array, "T heads D"]:
+        """Turns neighbours together, in the last `width` channels."""
+        kept, pairs = x[..., :-width], x[..., -width:].reshape(*x.shape[:2], -1, 2)
+        turned = jnp.stack(self._turn(pairs[..., 0], pairs[..., 1], positions), axis=-1)
+        return jnp.concatenate([kept, turned.reshape(*x.shape[:2], -1).astype(x.dtype)], axis=-1)
+
+    def _turn(self, a: Array, b: Array, positions: Int[Array, " T"]) -> list[Array]:
+        angles = positions[:, None, None].astype(jnp.float32) * self.frequencies(2 * a.shape[-1])
+        cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+        return [a * cos - b * sin, a * sin + b * cos]

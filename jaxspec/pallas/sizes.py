@@ -79,5 +79,12 @@ def attention(architecture: str | None) -> MatrixSize:
     return MatrixSize(keys=16, query_bytes=16384, num_warps=4, num_stages=2)  # fits in 64 KB
 
 
+GROUPED_SIDE = 64
+
+
+def grouped_rows(rows_per_group: int) -> int:
+    return _power_of_two_within(rows_per_group, 16, 64)
+
+
 def _power_of_two_within(value: int, least: int, most: int) -> int:
     return 1 << min(max(value, least), most).bit_length() - 1

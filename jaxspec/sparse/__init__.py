@@ -1,1 +1,1 @@
-"""DeepSeek's sparse attention: the FP8 indexer that picks keys, and attention over them."""
+"""DeepSeek's sparsity: the FP8 indexer that picks keys, attention over them, and experts."""

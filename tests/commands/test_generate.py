@@ -35,6 +35,20 @@ def test_every_drafter_gives_the_same_greedy_text(command):
     assert "12 tokens, accepted length" in summary
 
 
+def test_a_trained_head_is_recognised_and_never_overwritten(command, capsys, tmp_path):
+    (tmp_path / "prompts").write_text("abc\n\ncafé\n", "utf-8")
+    train = (
+        "train eagle3 --target target --out heads --prompts prompts --texts 3 --length 12 --steps 2"
+    )
+    assert main(train.split()) == 0
+    assert "use --draft heads/eagle3" in capsys.readouterr().out
+    drafted = command("abc", "--draft", "heads/eagle3", "--tree", "2", "2", "4", "--json")
+    assert json.loads(drafted[1])["num_drafted"] > 0
+    assert json.loads(drafted[1])["text"] + "\n" == command("abc")[1]
+    assert main(train.split()) == 1
+    assert "config.json exists; choose another folder" in capsys.readouterr().err
+
+
 def test_the_seed_decides_the_sample(command):
     texts = [command("abc", "--temperature", "2", "--seed", seed)[1] for seed in "112"]
     assert texts[0] == texts[1] != texts[2]
@@ -57,6 +71,7 @@ def test_logits_that_are_not_finite_fail_the_command(command, tmp_path):
         (["a" * 200], "the prompt is too long: it has 201 tokens, and the target holds 128"),
         (["abc", "--temperature", "-1"], "temperature must be"),
         (["abc", "--max-new-tokens", "-1"], "--max-new-tokens must be"),
+        (["abc", "--tree", "2", "2", "4"], "--tree needs a model or a head"),
         (["abc", "--seed", "-1"], "--seed must be"),
         (["caf\udce9"], "is not valid Unicode"),
     ],

@@ -95,7 +95,25 @@ def record_greedy_text():
     (FIXTURES / "smollm2_greedy.json").write_text(json.dumps(record) + "\n")
 
 
+def record_filters():
+    logits = 3 * torch.randn(1, 300, generator=torch.Generator().manual_seed(0))
+    settings = [(0.7, 50, 0.95, 0), (1.5, 300, 0.9, 0), (1, 7, 1, 0), (2, 200, 0.99, 0.02)]
+    probs = []
+    for temperature, top_k, top_p, min_p in settings:
+        warpers = transformers.LogitsProcessorList(
+            [
+                transformers.TemperatureLogitsWarper(float(temperature)),
+                transformers.TopKLogitsWarper(top_k),
+                transformers.TopPLogitsWarper(top_p),
+                transformers.MinPLogitsWarper(min_p),
+            ]
+        )
+        probs.append(warpers(None, logits).softmax(-1)[0])
+    np.savez(FIXTURES / "warpers.npz", logits=logits[0], settings=settings, probs=np.stack(probs))
+
+
 if __name__ == "__main__":
     for name, (family, options) in FAMILIES.items():
         record_tiny(name, family, options)
     record_greedy_text()
+    record_filters()

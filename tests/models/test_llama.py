@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxspec import ModelDrafter, NGramDrafter, Sampling, generate, models
+from jaxspec import ModelDrafter, NGramDrafter, Sampling, Tree, generate, models
+from jaxspec.protocols import Branches
 from tests.checkpoints import FIXTURES
 
 FAMILIES = ["llama2", "llama2_linear_biased", "llama3", "smollm2", "qwen2", "qwen3", "qwen3_yarn"]
@@ -44,6 +45,19 @@ def test_padding_and_overflow_write_nothing():
     actual, full = extend(model, cache, tokens[6:14], 6)
     np.testing.assert_allclose(actual[:2], logits[6:8], atol=2e-5)
     chex.assert_trees_all_equal(*(jax.tree.map(lambda x: x[:, :6], c) for c in (cache, full)))
+
+
+def test_a_tree_is_read_as_each_path_would_be_and_compacts_to_one():
+    model, tokens, logits = case("qwen3")
+    _, cache = extend(model, model.init_cache(48), tokens[:5], 0)
+    tree, path = Tree.from_parents([-1, 0, 0, 1, 2]), np.array([0, 2, 4, -1, -1])
+    branches = Branches(jnp.int32(0), tree.depths, tree.mask)
+    actual, cache = extend(
+        model, cache, np.r_[tokens[5], 7, tokens[6], 7, tokens[7]], 5, branches=branches
+    )
+    np.testing.assert_allclose(actual[path[:3]], logits[5:8], atol=2e-5)
+    actual, _ = extend(model, model.compact(cache, jnp.int32(5), path), tokens[8:13], 8)
+    np.testing.assert_allclose(actual, logits[8:13], atol=2e-5)
 
 
 @pytest.mark.parametrize("drafter", ["model", "ngram"])

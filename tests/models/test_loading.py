@@ -88,3 +88,6 @@ def test_unsupported_types_are_named(tmp_path):
         models.CheckpointError, match=r"lm_head\.weight has the unsupported type I8"
     ):
         models.load(folder)
+    edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": np.zeros((48, 16), "i4")})
+    with pytest.raises(models.CheckpointError, match="has the unsupported type int32"):
+        models.load(folder)

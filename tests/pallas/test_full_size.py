@@ -1,12 +1,14 @@
 """What only a GPU can show: real vocabularies, huge offsets and repeatability."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxspec import Sampling, probabilities, sample, verify
+from jaxspec import Sampling, Tree, probabilities, sample, verify
 from tests.support import assert_distributed
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +29,7 @@ def batched(implementation, **options):
 
 
 @pytest.mark.parametrize(("size", "num_drafts"), [(50_257, 15), (151_936, 4), (262_144, 1)])
-@pytest.mark.parametrize("method", ["token", "target_only"])
+@pytest.mark.parametrize("method", ["token", "target_only", "block"])
 def test_real_vocabularies_match_the_definition(size, num_drafts, method):
     case = (
         jax.random.split(KEY, 32),
@@ -37,6 +39,28 @@ def test_real_vocabularies_match_the_definition(size, num_drafts, method):
     chex.assert_trees_all_equal(
         *(batched(name, method=method)(*case) for name in ("triton", "xla"))
     )
+
+
+@pytest.mark.parametrize("method", ["target_only", "recursive", "traversal"])
+def test_real_trees_match_the_definition(method):
+    tree = Tree.from_parents((np.arange(15) - 1) // 2, sampled=True)
+
+    def one(implementation, key, target, noise):
+        draft = target + noise / 4
+        tokens = jax.lax.top_k(draft[:7], 2)[1].ravel()
+        options = {
+            "sampling": Sampling(0.5, 50),
+            "method": method,
+            "implementation": implementation,
+        }
+        return verify(key, tokens, target, draft, tree=tree, **options)
+
+    case = jax.random.split(KEY, 32), *(random_logits(seed, 32, 15, 50_257) for seed in (1, 2))
+    verdicts = [
+        jax.jit(jax.vmap(functools.partial(one, name)))(*case) for name in ("triton", "xla")
+    ]
+    chex.assert_trees_all_equal(*verdicts)
+    assert verdicts[0].num_accepted.max() > 1
 
 
 def test_a_real_vocabulary_has_the_targets_distribution():

@@ -70,6 +70,7 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
             "write_index_keys": [1],
             "index_top_k": [3],
             "sparse_attention": [2, 2],
+            "experts": [1],
         },
         "binaries_name_the_chip": True,
     }

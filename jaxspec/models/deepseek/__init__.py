@@ -1,0 +1,1 @@
+"""DeepSeek-V4, for one sequence. Attributes are mostly named as in transformers."""

@@ -1,0 +1,182 @@
+"""DeepSeek-V4's attention: a window of recent tokens, and compressed entries for the rest."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Float, Int
+
+from jaxspec import checks, fp8
+from jaxspec.implementation import Implementation
+from jaxspec.models.compressor import Compressor
+from jaxspec.models.deepseek.config import DeepseekV4Config
+from jaxspec.models.indexer import Indexer, IndexerCache
+from jaxspec.models.layers import linear, norm, precision_for, unit_rms
+from jaxspec.rules.chain import PADDING
+from jaxspec.sparse.attention import sparse_attention
+
+_GROUP = 64
+
+
+class Pool(NamedTuple):
+    """The window's ring, addressed by position, and then the compressed entries."""
+
+    rows: Float[Array, "R D"]
+    scales: Float[Array, "R groups"] | None
+
+    @classmethod
+    def empty(cls, size: int, width: int, dtype: DTypeLike) -> "Pool":
+        scales = jnp.zeros((size, width // math.gcd(width, _GROUP)), jnp.float32)
+        return cls(
+            jnp.zeros((size, width), dtype), scales if jnp.dtype(dtype).itemsize == 1 else None
+        )
+
+    def write(
+        self, slots: Int[Array, " n"], rows: Array, implementation: Implementation | None
+    ) -> "Pool":
+        """Skips slots that are -1 or past the end."""
+
+        def put(table: Array, values: Array) -> Array:
+            return table.at[slots].set(values, mode="drop", wrap_negative_indices=False)
+
+        if self.scales is None:
+            return Pool(put(self.rows, rows), None)
+        codes, scales = fp8.quantize(
+            rows,
+            fp8.resolve(dtype=self.rows.dtype),
+            group_size=rows.shape[1] // self.scales.shape[1],
+            implementation=implementation,
+        )
+        return Pool(put(self.rows, codes), put(self.scales, scales))
+
+
+class AttentionCache(NamedTuple):
+    pool: Pool
+    ring: Array | None  # the compressor's
+    indexer: IndexerCache | None
+
+
+class DeepseekAttention(nnx.Module):
+    """One layer's attention, usable alone. `ratio` is 0, 4 or 128, as in the config's `ratios`."""
+
+    def __init__(
+        self,
+        config: DeepseekV4Config,
+        ratio: int,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        checks.option("ratio", ratio, (0, 4, 128))
+        self.config, self.ratio, self.implementation = config, ratio, implementation
+        hidden, width, epsilon = config.hidden_size, config.head_dim, config.norm_epsilon
+        all_heads, mixed = config.num_heads * width, config.output_groups * config.output_rank
+        self.q_a_proj = linear(hidden, config.latent_size, False, dtype, rngs)
+        self.q_a_norm = norm(config.latent_size, epsilon, dtype, rngs)
+        self.q_b_proj = linear(config.latent_size, all_heads, False, dtype, rngs)
+        self.kv_proj = linear(hidden, width, False, dtype, rngs)
+        self.kv_norm = norm(width, epsilon, dtype, rngs)
+        self.sinks = nnx.Param(jnp.zeros(config.num_heads, jnp.float32))
+        self.o_a_proj = linear(all_heads // config.output_groups, mixed, False, dtype, rngs)
+        self.o_b_proj = linear(mixed, hidden, False, dtype, rngs)
+        if ratio:
+            self.compressor = Compressor(hidden, width, ratio, epsilon, dtype, rngs)
+        if ratio == 4:
+            self.indexer = Indexer(config.indexer, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
+        """Attends over a whole sequence. Differentiable where the config has `fp8=False`."""
+        return self.extend(self.init_cache(len(x)), x, 0)[0]
+
+    def init_cache(self, capacity: int) -> AttentionCache:
+        config, dtype = self.config, self.config.fp8_dtype
+        size = self._ring_size + (capacity // self.ratio if self.ratio else 0)
+        return AttentionCache(
+            Pool.empty(
+                size, config.head_dim, self.kv_proj.kernel.dtype if dtype is None else dtype
+            ),
+            self.compressor.init_ring(config.max_rollback) if self.ratio else None,
+            self.indexer.init_cache(capacity, max_rollback=config.max_rollback, dtype=dtype)
+            if self.ratio == 4
+            else None,
+        )
+
+    def extend(
+        self,
+        cache: AttentionCache,
+        x: Float[Array, "T hidden"],
+        start: Int[ArrayLike, ""],
+        *,
+        num_valid: Int[ArrayLike, ""] | None = None,
+    ) -> tuple[Float[Array, "T hidden"], AttentionCache]:
+        """Attends for tokens at positions from `start`, under the rules of `Model.extend`."""
+        config, (pool, ring, index) = self.config, cache
+        x = checks.operand("x", x, ("T", config.hidden_size))
+        start = jnp.maximum(checks.integers("start", start, ()), 0)
+        end = start + jnp.clip(len(x) if num_valid is None else num_valid, 0, len(x))
+        positions, latent = start + jnp.arange(len(x)), self.q_a_norm(self.q_a_proj(x))
+
+        entries = jnp.zeros((len(x), 0), jnp.int32)
+        if ring is not None:
+            rows, numbers, ring = self.compressor(ring, x, start, end)
+            rows = self._rotate(rows[:, None], self.ratio * numbers)[:, 0]
+            pool = pool.write(self._slots_of(numbers), rows, self.implementation)
+            every = jnp.arange(len(pool.rows) - self._ring_size)
+            entries = jnp.where(every < (positions[:, None] + 1) // self.ratio, every, PADDING)
+        if index is not None:
+            entries, index = self.indexer.extend(
+                index, x, latent, start, num_valid=end - start, implementation=self.implementation
+            )
+
+        q = self.q_b_proj(latent).reshape(len(x), config.num_heads, -1)
+        q = self._rotate(unit_rms(q, config.norm_epsilon).astype(x.dtype), positions)
+        recent = self._rotate(self.kv_norm(self.kv_proj(x))[:, None], positions)[:, 0]
+        valid = jnp.where(positions < end, positions, PADDING)
+        mixed, pool = self._attend(pool, q, recent, valid, self._slots_of(entries))
+
+        # Rows are values as well as keys, so the output has their rotation to undo.
+        mixed = self._rotate(mixed, -positions).reshape(len(x), config.output_groups, -1)
+        blocks = self.o_a_proj.kernel[...].reshape(-1, config.output_groups, config.output_rank)
+        grouped = jnp.einsum("tgi,igr->tgr", mixed, blocks, precision=precision_for(x.dtype))
+        return self.o_b_proj(grouped.reshape(len(x), -1)), AttentionCache(pool, ring, index)
+
+    def _attend(self, pool: Pool, *tokens: Array) -> tuple[Float[Array, "T H D"], Pool]:
+        """Writes and attends a piece at a time, since the ring holds only so many new tokens."""
+        config, count = self.config, len(tokens[0])
+
+        def attend(pool: Pool, piece: tuple[Array, ...]) -> tuple[Pool, Array]:
+            q, recent, positions, entries = piece
+            seen = positions[:, None] - jnp.arange(config.window)
+            window = jnp.where(seen >= 0, seen % self._ring_size, PADDING)
+            pool = pool.write(window[:, 0], recent, self.implementation)
+            return pool, sparse_attention(
+                q,
+                pool.rows,
+                jnp.concatenate([window, entries], axis=1),
+                scale=config.head_dim**-0.5,
+                sink=self.sinks[...],
+                pool_scales=pool.scales,
+                implementation=self.implementation,
+            )
+
+        if count <= (size := config.max_rollback + 1):
+            return attend(pool, tokens)[::-1]
+        rows = jnp.arange(count + -count % size).reshape(-1, size)
+        pieces = tuple(x.at[rows].get(mode="fill", fill_value=PADDING) for x in tokens)
+        pool, mixed = lax.scan(attend, pool, pieces)
+        return lax.collapse(mixed, 0, 2)[:count], pool
+
+    @property
+    def _ring_size(self) -> int:
+        return self.config.window + self.config.max_rollback
+
+    def _slots_of(self, entries: Array) -> Array:
+        return jnp.where(entries >= 0, self._ring_size + entries, PADDING)
+
+    def _rotate(self, x: Float[Array, "T H D"], positions: Int[Array, " T"]) -> Array:
+        rope = self.config.compressed_rope if self.ratio else self.config.window_rope
+        return rope.rotate_last_pairs(x, positions, self.config.rope_dim)

@@ -1,0 +1,86 @@
+"""The whole of DeepSeek-V4."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Float, Int
+
+from jaxspec.implementation import Implementation
+from jaxspec.models.deepseek.attention import AttentionCache, DeepseekAttention
+from jaxspec.models.deepseek.config import DeepseekV4Config
+from jaxspec.models.deepseek.experts import Experts
+from jaxspec.models.deepseek.streams import HyperConnection, Merge
+from jaxspec.models.language_model import LanguageModel
+from jaxspec.models.layers import norm
+
+
+class Layer(nnx.Module):
+    def __init__(
+        self,
+        config: DeepseekV4Config,
+        ratio: int,
+        hashed: bool,
+        dtype: DTypeLike,
+        implementation: Implementation | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.attn_hc, self.ffn_hc = HyperConnection(config, rngs), HyperConnection(config, rngs)
+        self.input_layernorm, self.post_attention_layernorm = (
+            norm(config.hidden_size, config.norm_epsilon, dtype, rngs) for _ in range(2)
+        )
+        self.self_attn = DeepseekAttention(
+            config, ratio, dtype=dtype, implementation=implementation, rngs=rngs
+        )
+        self.mlp = Experts(config, hashed, dtype, implementation, rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "T N hidden"],
+        cache: AttentionCache,
+        tokens: Int[Array, " T"] | None,
+        start: Int[ArrayLike, ""],
+        num_valid: Int[Array, ""] | None,
+    ) -> tuple[Float[Array, "T N hidden"], AttentionCache]:
+        def attend(x: Array) -> tuple[Array, AttentionCache]:
+            return self.self_attn.extend(cache, self.input_layernorm(x), start, num_valid=num_valid)
+
+        def consult_experts(x: Array) -> tuple[Array, None]:
+            return self.mlp(self.post_attention_layernorm(x), tokens), None
+
+        x, written = self.attn_hc.around(attend, x)
+        return self.ffn_hc.around(consult_experts, x)[0], written
+
+
+class DeepseekV4(LanguageModel):
+    """A `Model` with random weights. `implementation` chooses its kernels. It reads no trees."""
+
+    def __init__(
+        self,
+        config: DeepseekV4Config,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(config, dtype, rngs)
+        self.layers = nnx.List(
+            [
+                Layer(config, ratio, number in config.hash_layers, dtype, implementation, rngs)
+                for number, ratio in enumerate(config.ratios)
+            ]
+        )
+        self.hc_head = Merge(config, rngs)
+
+    @property
+    def max_rollback(self) -> int:
+        return self.config.max_rollback
+
+    def _enter(self, cache: Any, tokens: Array, start: ArrayLike, num_valid: Array) -> Any:
+        streams = self.lexicon.embed(tokens)[:, None].repeat(self.config.num_streams, axis=1)
+        return streams, tokens, start, num_valid
+
+    def _leave(self, x: Float[Array, "T N hidden"]) -> Float[Array, "T hidden"]:
+        return self.hc_head(x)[0]

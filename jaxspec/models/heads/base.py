@@ -1,0 +1,173 @@
+"""What every draft head has, and the drafter for heads that predict one token at a time."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from jaxspec.drafters import StepwiseDrafter
+from jaxspec.expansion import Prediction
+from jaxspec.implementation import Implementation
+from jaxspec.limits import check_rollback
+from jaxspec.models.checkpoint import CheckpointError
+from jaxspec.models.language_model import LanguageModel, Lexicon
+from jaxspec.protocols import Branches, Draft, Drafter
+from jaxspec.rules.chain import PADDING
+from jaxspec.rules.distribution import Sampling
+
+
+class Head(nnx.Module):
+    """A head's own weights. It borrows the target's embedding and output layer unless it has any.
+
+    Attributes:
+        taps: The target's states that it reads, as in `TappedModel.extend_tapped`.
+    """
+
+    taps: tuple[int, ...]
+
+    def drafter(self, target: LanguageModel, *arguments: Any, **options: Any) -> Drafter:
+        raise NotImplementedError
+
+    def check_target(self, target: LanguageModel) -> None:
+        """Raises a `CheckpointError` if the head was made for a target of other sizes."""
+        raise NotImplementedError
+
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The contents of `config.json` and of `model.safetensors`."""
+        raise NotImplementedError
+
+    def check_made_for(self, target: LanguageModel, **sizes: int | None) -> None:
+        for name, size in sizes.items():
+            if size not in (None, actual := getattr(target.config, name)):
+                raise CheckpointError(
+                    f"the head was made for another target: its {name} is {size}, and this "
+                    f"target's is {actual}"
+                )
+        if max(self.taps) > target.config.num_layers:
+            raise CheckpointError(
+                f"the head was made for another target: it reads layer {max(self.taps) - 1}, "
+                f"and this target has {target.config.num_layers} layers"
+            )
+
+
+class StepwiseHead(Head):
+    """Entry t pairs a state at t with token t + 1, and predicts token t + 2.
+
+    The state is the target's where it has read the token, and otherwise the head's own.
+    """
+
+    reads_trees: ClassVar[bool] = True
+
+    @property
+    def max_rollback(self) -> int | None:
+        return None
+
+    @property
+    def vocab(self) -> Int[Array, " draft_vocab"] | None:
+        return None
+
+    def drafter(self, target: LanguageModel, num_drafts: int = 4, **options: Any) -> "HeadDrafter":
+        """Takes the options of `ModelDrafter`."""
+        self.check_target(target)
+        return HeadDrafter(self, num_drafts, lexicon=self.lexicon(target), **options)
+
+    def lexicon(self, target: LanguageModel) -> Lexicon:
+        own = vars(self)
+        return Lexicon(
+            own.get("embed_tokens", target.embed_tokens).embedding[...],
+            own["lm_head"].kernel[...] if "lm_head" in own else self._borrowed_head(target),
+        )
+
+    def init_cache(self, capacity: int) -> tuple[Any, Float[Array, "*state"]]:
+        """An empty cache, and a state of zeros."""
+        raise NotImplementedError
+
+    def project(self, features: list[Array]) -> Float[Array, "T *state"]:
+        """From the target's tapped states to the head's."""
+        return features[0]
+
+    def advance(
+        self,
+        cache: Any,
+        embeddings: Float[Array, "T hidden"],
+        states: Float[Array, "T *state"],
+        start: Int[Array, ""] | int,
+        num_valid: Int[Array, ""] | None = None,
+        branches: Branches | None = None,
+    ) -> tuple[Float[Array, "T *state"], Any]:
+        """The next states, under the rules of `TreeModel.extend`."""
+        raise NotImplementedError
+
+    def read_out(self, states: Float[Array, "T *state"]) -> Float[Array, "T hidden"]:
+        """What the output layer takes."""
+        return states
+
+    def _borrowed_head(self, target: LanguageModel) -> Array | None:
+        embedding, head = target.lexicon
+        return embedding.T if head is None and "embed_tokens" in vars(self) else head
+
+
+class HeadState(NamedTuple):
+    cache: Any
+    latest: Float[Array, "*state"]  # predicts the first draft
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadDrafter(StepwiseDrafter):
+    """Drafts with an EAGLE-3 or MTP head. `head.drafter(target)` makes one."""
+
+    lexicon: Lexicon = dataclasses.field(kw_only=True)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.model.taps
+
+    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> HeadState:
+        if self.tree is not None and not self.model.reads_trees:
+            raise ValueError(f"a {type(self.model).__name__} cannot read trees; draft a chain")
+        check_rollback("head", self.model, self.num_drafts)
+        return HeadState(*self.model.init_cache(capacity))
+
+    def observe(
+        self,
+        state: HeadState,
+        features: list[Array],
+        next_tokens: Int[Array, " T"],
+        start: Int[Array, ""],
+        num_valid: Int[Array, ""],
+    ) -> HeadState:
+        embeddings, states = self.lexicon.embed(next_tokens), self.model.project(features)
+        states, cache = self.model.advance(state.cache, embeddings, states, start, num_valid)
+        return HeadState(cache, jnp.where(num_valid > 0, states[num_valid - 1], state.latest))
+
+    def propose(
+        self,
+        key: PRNGKeyArray,
+        state: HeadState,
+        tokens: Int[Array, " capacity"],
+        length: Int[Array, ""],
+        sampling: Sampling,
+        implementation: Implementation | None = None,
+    ) -> tuple[Draft, HeadState]:
+        def predict(states: Array, cache: Any) -> Prediction:
+            return Prediction(self.lexicon.logits(self.model.read_out(states)), states, cache)
+
+        def advance(
+            drafts: Array, states: Array, cache: Any, num_cached: Array, branches: Branches | None
+        ) -> Prediction:
+            embeddings, start = self.lexicon.embed(drafts), length - 1 + num_cached
+            return predict(*self.model.advance(cache, embeddings, states, start, None, branches))
+
+        root = predict(state.latest[None], state.cache)
+        draft, cache = self.grow(
+            key, root, advance, length, sampling, implementation, self.model.vocab
+        )
+        # After a prompt of one token, the target has read nothing.
+        draft = draft._replace(tokens=jnp.where(length > 1, draft.tokens, PADDING))
+        return draft, state._replace(cache=cache)

@@ -1,0 +1,166 @@
+"""DFlash (Chen et al., 2026): a whole block of drafts in one pass that is not causal."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from jaxspec import checks
+from jaxspec.implementation import Implementation
+from jaxspec.models.checkpoint import CheckpointError, Tensors
+from jaxspec.models.config import LlamaConfig
+from jaxspec.models.decoder import Layer, LayerCache, Layout
+from jaxspec.models.heads.base import Head
+from jaxspec.models.language_model import LanguageModel, Lexicon
+from jaxspec.models.layers import linear, norm
+from jaxspec.models.weights import filled, tensors_of
+from jaxspec.protocols import Branches, Draft
+from jaxspec.rules.distribution import Sampling
+
+Cache = tuple[LayerCache, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class DFlashConfig:
+    """A block is the last committed token and then `block_size - 1` masks."""
+
+    layers: LlamaConfig
+    taps: tuple[int, ...]
+    num_target_layers: int
+    block_size: int
+    mask_token: int
+
+
+def default_taps(num_target_layers: int, num_layers: int) -> tuple[int, ...]:
+    if num_layers == 1:
+        return (num_target_layers // 2 + 1,)
+    stride = (num_target_layers - 4) / (num_layers - 1)
+    return tuple(round(1 + i * stride) + 1 for i in range(num_layers))
+
+
+class DFlash(Head):
+    def __init__(
+        self, config: DFlashConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.taps, layers = config, config.taps, config.layers
+        hidden = layers.hidden_size
+        self.fc = linear(len(self.taps) * hidden, hidden, False, dtype, rngs)
+        self.hidden_norm, self.norm = (
+            norm(hidden, layers.norm_epsilon, dtype, rngs) for _ in range(2)
+        )
+        self.layers = nnx.List([Layer(layers, dtype, rngs) for _ in range(layers.num_layers)])
+
+    def drafter(
+        self, target: LanguageModel, num_drafts: int | None = None, *, tree: None = None
+    ) -> "DFlashDrafter":
+        """By default it drafts the whole block."""
+        self.check_target(target)
+        most = self.config.block_size - 1
+        if tree is not None:
+            raise ValueError("a DFlash head drafts a chain, and no tree")
+        num_drafts = most if num_drafts is None else checks.count("num_drafts", num_drafts, 1)
+        if num_drafts > most:
+            raise ValueError(f"num_drafts must be at most this head's {most}; got {num_drafts}")
+        return DFlashDrafter(self, target.lexicon, num_drafts)
+
+    def check_target(self, target: LanguageModel) -> None:
+        layers = self.config.layers
+        sizes = {"hidden_size": layers.hidden_size, "vocab_size": layers.vocab_size}
+        self.check_made_for(target, **sizes, num_layers=self.config.num_target_layers)
+
+    def init_cache(self, capacity: int) -> Cache:
+        return tuple(layer.self_attn.init_cache(capacity) for layer in self.layers)
+
+    def write_context(
+        self,
+        cache: Cache,
+        features: list[Array],
+        start: Int[Array, ""] | int,
+        num_valid: Int[Array, ""] | None = None,
+    ) -> Cache:
+        context = self.hidden_norm(self.fc(jnp.concatenate(features, axis=-1)))
+        layout = Layout.of(len(context), cache[0].capacity, start, num_valid)
+        pairs = zip(self.layers, cache, strict=True)
+        return tuple(layer.self_attn.write(context, own, layout) for layer, own in pairs)
+
+    def block_of(self, root: Int[Array, ""]) -> Int[Array, " block"]:
+        return jnp.full(self.config.block_size, self.config.mask_token, jnp.int32).at[0].set(root)
+
+    def fill_in(
+        self, cache: Cache, x: Float[Array, "T hidden"], start: Array | int, branches: Branches
+    ) -> tuple[Float[Array, "T hidden"], Cache]:
+        """Each row predicts its own token. The rows' entries are scratch, past the context."""
+        layout, caches = Layout.of(len(x), cache[0].capacity, start, None, branches), []
+        for layer, own in zip(self.layers, cache, strict=True):
+            x, own = layer(x, own, layout)
+            caches.append(own)
+        return self.norm(x), tuple(caches)
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any], tensors: Tensors, target: LanguageModel) -> "DFlash":
+        layers = LlamaConfig.from_json(saved | {"architectures": None, "is_causal": None}, {})
+        options = saved | (saved.get("dflash_config") or {})
+        try:
+            sizes = [options[name] for name in ("num_target_layers", "block_size", "mask_token_id")]
+        except KeyError as error:
+            raise CheckpointError(f"config.json lacks {error}") from None
+        taps = tuple(i + 1 for i in options.get("target_layer_ids") or ())
+        config = DFlashConfig(layers, taps or default_taps(sizes[0], layers.num_layers), *sizes)
+        return filled(lambda rngs: cls(config, dtype=target.dtype, rngs=rngs), tensors, str)
+
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        config, layer_ids = self.config, [tap - 1 for tap in self.taps]
+        return config.layers.to_json() | {
+            "architectures": ["DFlashDraftModel"],
+            "block_size": config.block_size,
+            "num_target_layers": config.num_target_layers,
+            "dflash_config": {"mask_token_id": config.mask_token, "target_layer_ids": layer_ids},
+        }, tensors_of(self)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DFlashDrafter:
+    """Drafts by argmax, so it is verified by "target_only". `head.drafter(target)` makes one."""
+
+    model: DFlash
+    lexicon: Lexicon
+    num_drafts: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.model.taps
+
+    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> Cache:
+        return self.model.init_cache(capacity + self.model.config.block_size)
+
+    def observe(
+        self,
+        state: Cache,
+        features: list[Array],
+        next_tokens: Int[Array, " T"],
+        start: Int[Array, ""],
+        num_valid: Int[Array, ""],
+    ) -> Cache:
+        return self.model.write_context(state, features, start, num_valid)
+
+    def propose(
+        self,
+        key: PRNGKeyArray,
+        state: Cache,
+        tokens: Int[Array, " capacity"],
+        length: Int[Array, ""],
+        sampling: Sampling,
+        implementation: Implementation | None = None,
+    ) -> tuple[Draft, Cache]:
+        x = self.lexicon.embed(self.model.block_of(tokens[length - 1]))
+        branches = Branches(jnp.int32(0), jnp.arange(len(x)), jnp.ones((len(x), len(x)), bool))
+        hidden, state = self.model.fill_in(state, x, length - 1, branches)
+        logits = self.lexicon.logits(hidden[1 : self.num_drafts + 1])
+        return Draft(jnp.argmax(logits, axis=1), logits), state

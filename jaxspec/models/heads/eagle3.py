@@ -1,0 +1,169 @@
+"""EAGLE-3 (Li et al., 2025): one decoder layer over a mix of the target's layers."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from jaxspec.models.checkpoint import CheckpointError, Tensors
+from jaxspec.models.config import LlamaConfig
+from jaxspec.models.decoder import MLP, Attention, LayerCache, Layout
+from jaxspec.models.heads.base import StepwiseHead
+from jaxspec.models.language_model import LanguageModel
+from jaxspec.models.layers import linear, norm
+from jaxspec.models.weights import Buffer, filled, tensors_of
+from jaxspec.protocols import Branches
+
+_VARIANTS = "norm_before_fc", "fc_norm", "norm_output", "norm_before_residual"
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+@dataclasses.dataclass(frozen=True)
+class Eagle3Config:
+    """`draft_vocab_size=None` borrows the target's output layer."""
+
+    layer: LlamaConfig
+    taps: tuple[int, ...]
+    target_hidden_size: int
+    draft_vocab_size: int | None = None
+    num_target_layers: int | None = None
+    own_embedding: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+    norm_before_residual: bool = False
+
+
+def default_taps(num_layers: int) -> tuple[int, ...]:
+    return min(2, num_layers), num_layers // 2, max(num_layers - 3, 0)
+
+
+class _Layer(nnx.Module):
+    def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = (
+            norm(config.hidden_size, config.norm_epsilon, dtype, rngs) for _ in range(3)
+        )
+        self.self_attn = Attention(config, 2 * config.hidden_size, dtype, rngs)
+        self.mlp = MLP(config, dtype, rngs)
+
+
+class Eagle3(StepwiseHead):
+    def __init__(
+        self, config: Eagle3Config, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.taps, layer = config, config.taps, config.layer
+        hidden, tapped = layer.hidden_size, config.target_hidden_size
+        self.fc = linear(len(self.taps) * tapped, hidden, False, dtype, rngs)
+        self.midlayer = _Layer(layer, dtype, rngs)
+        self.norm = norm(hidden, layer.norm_epsilon, dtype, rngs)
+        if config.norm_before_fc:
+            self.input_norm = norm(len(self.taps) * tapped, layer.norm_epsilon, dtype, rngs)
+        if config.fc_norm:
+            self.fc_norm = nnx.List(
+                [norm(tapped, layer.norm_epsilon, dtype, rngs) for _ in self.taps]
+            )
+        if config.own_embedding:
+            self.embed_tokens = nnx.Embed(layer.vocab_size, hidden, param_dtype=dtype, rngs=rngs)
+        if config.draft_vocab_size is not None:
+            self.lm_head = linear(hidden, config.draft_vocab_size, False, dtype, rngs)
+            self.d2t = Buffer(jnp.zeros(config.draft_vocab_size, jnp.int32))
+
+    @property
+    def vocab(self) -> Int[Array, " draft_vocab"] | None:
+        size = self.config.draft_vocab_size
+        return None if size is None else jnp.arange(size, dtype=jnp.int32) + self.d2t[...]
+
+    def check_target(self, target: LanguageModel) -> None:
+        config = self.config
+        self.check_made_for(
+            target,
+            hidden_size=config.target_hidden_size,
+            vocab_size=config.layer.vocab_size,
+            num_layers=config.num_target_layers,
+        )
+        if not (config.own_embedding and config.draft_vocab_size):
+            self.check_made_for(target, hidden_size=config.layer.hidden_size)
+
+    def init_cache(self, capacity: int) -> tuple[LayerCache, Float[Array, " hidden"]]:
+        return self.midlayer.self_attn.init_cache(capacity), jnp.zeros_like(self.fc.kernel[0])
+
+    def project(self, features: list[Array]) -> Float[Array, "T hidden"]:
+        if self.config.fc_norm:
+            features = [own(x) for own, x in zip(self.fc_norm, features, strict=True)]
+        x = jnp.concatenate(features, axis=-1)
+        return self.fc(self.input_norm(x) if self.config.norm_before_fc else x)
+
+    def advance(
+        self,
+        cache: LayerCache,
+        embeddings: Float[Array, "T hidden"],
+        states: Float[Array, "T hidden"],
+        start: Int[Array, ""] | int,
+        num_valid: Int[Array, ""] | None = None,
+        branches: Branches | None = None,
+    ) -> tuple[Float[Array, "T hidden"], LayerCache]:
+        layer, layout = (
+            self.midlayer,
+            Layout.of(len(states), cache.capacity, start, num_valid, branches),
+        )
+        normed = layer.hidden_norm(states)
+        inputs = jnp.concatenate([layer.input_layernorm(embeddings), normed], axis=-1)
+        attended, cache = layer.self_attn(inputs, cache, layout)
+        x = (normed if self.config.norm_before_residual else states) + attended
+        x = x + layer.mlp(layer.post_attention_layernorm(x))
+        return self.norm(x) if self.config.norm_output else x, cache
+
+    def read_out(self, states: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
+        return states if self.config.norm_output else self.norm(states)
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any], tensors: Tensors, target: LanguageModel) -> "Eagle3":
+        """From SGLang's layout or that of the `speculators` package."""
+        options = saved | (nested := saved.get("eagle_config") or {})
+        layer = LlamaConfig.from_json(
+            saved.get("transformer_layer_config", saved) | {"architectures": None}, {}
+        )
+        if layer.num_layers != 1:
+            raise CheckpointError(f"an EAGLE-3 head must have one layer; got {layer.num_layers}")
+        # SGLang names the layers that states leave, and `speculators` those that they enter.
+        taps = [i + 1 for i in nested.get(_LAYER_IDS) or ()] or saved.get(_LAYER_IDS)
+        config = Eagle3Config(
+            layer,
+            tuple(taps or default_taps(target.config.num_layers)),
+            saved.get("target_hidden_size") or layer.hidden_size,
+            saved.get("draft_vocab_size"),
+            saved.get("num_target_layers"),
+            "embed_tokens.weight" in tensors,
+            **{name: bool(options.get(name)) for name in _VARIANTS},
+        )
+        tensors = {name: read for name, read in tensors.items() if name != "t2d"}
+        if config.draft_vocab_size == layer.vocab_size:
+            tensors.setdefault("d2t", lambda: np.zeros(layer.vocab_size, np.int32))
+        head = filled(
+            lambda rngs: cls(config, dtype=target.dtype, rngs=rngs),
+            tensors,
+            lambda name: name.removeprefix("model.").replace("layers.0.", "midlayer."),
+        )
+        if (ids := head.vocab) is not None:
+            valid = np.intersect1d(ids, np.arange(layer.vocab_size))
+            if len(valid) < len(ids):
+                raise CheckpointError("tensor d2t must map to distinct ids of the vocabulary")
+        return head
+
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        config, tensors = self.config, tensors_of(self)
+        if self.vocab is not None:
+            tensors["t2d"] = np.isin(np.arange(config.layer.vocab_size), self.vocab)
+        return config.layer.to_json() | {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "draft_vocab_size": config.draft_vocab_size,
+            "target_hidden_size": config.target_hidden_size,
+            "num_target_layers": config.num_target_layers,
+            "eagle_config": {_LAYER_IDS: [tap - 1 for tap in self.taps]},
+            **{name: getattr(config, name) for name in _VARIANTS},
+        }, tensors

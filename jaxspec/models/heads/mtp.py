@@ -1,0 +1,103 @@
+"""DeepSeek-V3's multi-token prediction, or NEXTN, with a layer of the Llama family."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from jaxspec.models.checkpoint import Tensors
+from jaxspec.models.config import LlamaConfig
+from jaxspec.models.decoder import Layer, LayerCache, Layout
+from jaxspec.models.heads.base import StepwiseHead
+from jaxspec.models.language_model import LanguageModel
+from jaxspec.models.layers import linear, norm
+from jaxspec.models.weights import filled, tensors_of
+from jaxspec.protocols import Branches
+
+# The rest of a checkpoint's tensors belong to the layer.
+_NAMES = {
+    "enorm.weight": "enorm.weight",
+    "hnorm.weight": "hnorm.weight",
+    "eh_proj.weight": "eh_proj.weight",
+    "embed_tokens.weight": "embed_tokens.weight",
+    "shared_head.norm.weight": "norm.weight",
+    "shared_head.head.weight": "lm_head.weight",
+}
+
+
+class MTP(StepwiseHead):
+    """`config` is the target's."""
+
+    taps = (-1,)
+
+    def __init__(
+        self,
+        config: LlamaConfig,
+        *,
+        own_embedding: bool = False,
+        own_head: bool = False,
+        dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config, hidden = config, config.hidden_size
+        self.enorm, self.hnorm, self.norm = (
+            norm(hidden, config.norm_epsilon, dtype, rngs) for _ in range(3)
+        )
+        self.eh_proj = linear(2 * hidden, hidden, False, dtype, rngs)
+        self.layer = Layer(config, dtype, rngs)
+        if own_embedding:
+            self.embed_tokens = nnx.Embed(config.vocab_size, hidden, param_dtype=dtype, rngs=rngs)
+        if own_head:
+            self.lm_head = linear(hidden, config.vocab_size, False, dtype, rngs)
+
+    def check_target(self, target: LanguageModel) -> None:
+        sizes = "hidden_size", "vocab_size", "num_layers"
+        self.check_made_for(target, **{name: getattr(self.config, name) for name in sizes})
+
+    def init_cache(self, capacity: int) -> tuple[LayerCache, Float[Array, " hidden"]]:
+        return self.layer.self_attn.init_cache(capacity), jnp.zeros(
+            self.config.hidden_size, self.eh_proj.kernel.dtype
+        )
+
+    def advance(
+        self,
+        cache: LayerCache,
+        embeddings: Float[Array, "T hidden"],
+        states: Float[Array, "T hidden"],
+        start: Int[Array, ""] | int,
+        num_valid: Int[Array, ""] | None = None,
+        branches: Branches | None = None,
+    ) -> tuple[Float[Array, "T hidden"], LayerCache]:
+        layout = Layout.of(len(states), cache.capacity, start, num_valid, branches)
+        x = self.eh_proj(jnp.concatenate([self.enorm(embeddings), self.hnorm(states)], axis=-1))
+        x, cache = self.layer(x, cache, layout)
+        return self.norm(x), cache
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any], tensors: Tensors, target: LanguageModel) -> "MTP":
+        config = LlamaConfig.from_json(saved, {})
+
+        def rename(name: str) -> str:
+            name = name.removeprefix("model.").removeprefix(f"layers.{config.num_layers}.")
+            return _NAMES.get(name, f"layer.{name}")
+
+        names = set(map(rename, tensors))
+        own = {
+            "own_embedding": "embed_tokens.weight" in names,
+            "own_head": "lm_head.weight" in names,
+        }
+        return filled(
+            lambda rngs: cls(config, **own, dtype=target.dtype, rngs=rngs), tensors, rename
+        )
+
+    def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        published = {ours: theirs for theirs, ours in _NAMES.items()}
+        prefix = f"model.layers.{self.config.num_layers}."
+        return self.config.to_json() | {"num_nextn_predict_layers": 1}, {
+            prefix + published.get(name, name.removeprefix("layer.")): tensor
+            for name, tensor in tensors_of(self).items()
+        }

@@ -1,0 +1,122 @@
+"""What the built-in models share: the embedding, the head, and the `Model` protocol."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Float, Int
+
+from jaxspec import checks
+from jaxspec.models.layers import linear, norm, precision_for
+
+
+class Lexicon(NamedTuple):
+    """A model's way from tokens to vectors and back, which its draft heads borrow."""
+
+    embedding: Float[Array, "vocab hidden"]
+    head: Float[Array, "hidden vocab"] | None  # None when tied to the embedding
+
+    def embed(self, tokens: Int[Array, " T"]) -> Float[Array, "T hidden"]:
+        # A drafter can be handed an id from the target's padding.
+        return self.embedding.at[tokens].get(mode="clip", wrap_negative_indices=False)
+
+    def logits(self, x: Float[Array, "T hidden"]) -> Float[Array, "T vocab"]:
+        head = self.embedding.T if self.head is None else self.head
+        return jnp.matmul(x, head, precision=precision_for(x.dtype))
+
+    def columns(self, ids: Int[Array, " n"]) -> Float[Array, "hidden n"]:
+        return self.embedding[ids].T if self.head is None else self.head[:, ids]
+
+
+class LanguageModel(nnx.Module):
+    """A `TappedModel`, once a subclass gives its layers and their caches."""
+
+    layers: nnx.List
+
+    def __init__(self, config: Any, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.embed_tokens = nnx.Embed(
+            config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs
+        )
+        self.norm = norm(config.hidden_size, config.norm_epsilon, dtype, rngs)
+        if not config.tied_embeddings:
+            self.lm_head = linear(config.hidden_size, config.vocab_size, False, dtype, rngs)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def max_length(self) -> int:
+        return self.config.max_length
+
+    @property
+    def max_rollback(self) -> int | None:
+        return None
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        return self.config.stop_tokens
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return self.embed_tokens.embedding.dtype
+
+    @property
+    def lexicon(self) -> Lexicon:
+        head = None if self.config.tied_embeddings else self.lm_head.kernel[...]
+        return Lexicon(self.embed_tokens.embedding[...], head)
+
+    def __call__(self, tokens: Int[ArrayLike, " T"] | Sequence[int]) -> Float[Array, "T vocab"]:
+        """The logits of the token after each of `tokens`. Traced ids are clamped."""
+        if not checks.is_traced(tokens):
+            checks.token_ids("tokens", tokens, self.vocab_size)
+        tokens = checks.integers("tokens", tokens, ("T",))
+        return self.extend(self.init_cache(len(tokens)), tokens, 0)[0]
+
+    def init_cache(self, capacity: int) -> tuple[Any, ...]:
+        if capacity > self.max_length:
+            raise ValueError(f"the model holds {self.max_length} tokens; got {capacity}")
+        return tuple(layer.self_attn.init_cache(capacity) for layer in self.layers)
+
+    def extend(
+        self, cache: Any, tokens: Int[Array, " T"], start: Int[ArrayLike, ""], **options: Any
+    ) -> tuple[Float[Array, "rows vocab"], Any]:
+        """See `Model.extend`."""
+        logits, _, cache = self.extend_tapped(cache, tokens, start, taps=(), **options)
+        return logits, cache
+
+    def extend_tapped(
+        self,
+        cache: Any,
+        tokens: Int[Array, " T"],
+        start: Int[ArrayLike, ""],
+        *,
+        taps: tuple[int, ...],
+        num_valid: Int[ArrayLike, ""] | None = None,
+        last_only: bool = False,
+        **options: Any,
+    ) -> tuple[Float[Array, "rows vocab"], list[Array], Any]:
+        """See `TappedModel.extend_tapped`."""
+        if wrong := [tap for tap in taps if not -1 <= tap <= len(self.layers)]:
+            raise ValueError(f"taps must be from -1 to {len(self.layers)}; got {wrong[0]}")
+        num_valid = jnp.clip(len(tokens) if num_valid is None else num_valid, 0, len(tokens))
+        x, *arguments = self._enter(cache, tokens, start, num_valid, **options)
+        streams, caches = [x], []
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x, layer_cache = layer(x, layer_cache, *arguments)
+            streams.append(x)
+            caches.append(layer_cache)
+        streams.append(x := self.norm(self._leave(x)))
+        logits = self.lexicon.logits(x[jnp.maximum(num_valid - 1, 0)][None] if last_only else x)
+        return logits, [streams[tap] for tap in taps], tuple(caches)
+
+    def _enter(self, cache: Any, tokens: Array, start: ArrayLike, num_valid: Array) -> Any:
+        """The first layer's input, then whatever every layer takes after its cache."""
+        raise NotImplementedError
+
+    def _leave(self, x: Array) -> Float[Array, "T hidden"]:
+        return x

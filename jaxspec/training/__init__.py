@@ -1,0 +1,17 @@
+"""Distils an EAGLE-3, DFlash or MTP head from a target's own generations."""
+
+from jaxspec.training.corpus import Corpus, record
+from jaxspec.training.distillation import distil, train_head
+from jaxspec.training.prompts import default_prompts
+from jaxspec.training.starting import KINDS, new_head, taps_for
+
+__all__ = [
+    "KINDS",
+    "Corpus",
+    "default_prompts",
+    "distil",
+    "new_head",
+    "record",
+    "taps_for",
+    "train_head",
+]

@@ -1,0 +1,178 @@
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+
+from jaxspec import ModelDrafter, NGramDrafter, Sampling, TopKTree, generate, init, models
+from tests.checkpoints import FIXTURES, copy_of, edit_tensors
+
+KEY, GREEDY, FOLDER = jax.random.key(0), Sampling(0.0), FIXTURES / "deepseek_v4"
+RECORDED = np.load(FOLDER / "expected.npz")
+TOKENS = RECORDED["tokens"]
+each_format = pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e4m3fnuz])
+
+forward = jax.jit(lambda model: model(TOKENS))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return models.load(FOLDER, fp8=False)
+
+
+@pytest.fixture
+def with_mtp(tmp_path):
+    folder = copy_of("deepseek_v4", tmp_path / "model")
+    edit_tensors(folder, lambda own: own | safetensors.numpy.load_file(folder / "mtp.safetensors"))
+    return folder
+
+
+def test_logits_equal_transformers_in_one_pass(model):
+    np.testing.assert_allclose(forward(model), RECORDED["logits"], atol=2e-3)
+
+
+def test_logits_equal_transformers_token_by_token(model):
+    def step(cache, start):
+        return model.extend(cache, jnp.asarray(TOKENS)[start, None], start)[::-1]
+
+    _, logits = jax.jit(lambda: jax.lax.scan(step, model.init_cache(300), jnp.arange(300)))()
+    np.testing.assert_allclose(logits[:, 0], RECORDED["logits"], atol=2e-3)
+
+
+@each_format
+@pytest.mark.parametrize("ratio", [4, 128])
+def test_every_rollback_leaves_the_cache_of_plain_decoding(model, dtype, ratio):
+    config = dataclasses.replace(model.config, fp8=dtype, max_rollback=8)
+    layer = jax.jit(lambda: models.DeepseekAttention(config, ratio, rngs=nnx.Rngs(0)))()
+    x = np.random.default_rng(0).normal(size=(330, 16)).astype("f4")
+    # Each draft length with each accepted count, from every side of a page's and a run's end.
+    rounds = np.array([(drafts, kept) for drafts in range(1, 9) for kept in range(drafts + 1)])
+    plans = np.stack([np.r_[[(8, 8)] * 12, np.roll(rounds, shift, 0)] for shift in range(44)])
+
+    def run(plan):
+        def step(carry, counts):
+            (cache, start), rows = carry, jnp.arange(9)
+            tokens = jnp.where((rows <= counts[1])[:, None], jnp.asarray(x)[start + rows], 7)
+            out, cache = layer.extend(cache, tokens, start, num_valid=counts[0] + 1)
+            return (cache, start + counts[1] + 1), out[0]
+
+        (cache, _), outputs = jax.lax.scan(step, (layer.init_cache(330), 0), plan)
+        return cache, outputs
+
+    end = int(np.sum(plans[0, :, 1] + 1))
+    cache, outputs = jax.device_get(jax.jit(jax.vmap(run))(plans))
+    plain, expected = jax.device_get(jax.jit(run)(np.zeros((end, 2), int)))
+    starts = np.cumsum(plans[..., 1] + 1, axis=1) - plans[..., 1] - 1
+    assert np.mean(np.abs(outputs - expected[starts]).max(axis=-1) < 1e-4) > 0.98
+
+    def assert_same(codes, plain_codes):
+        steps = np.abs(codes.view("u1").astype(int) - plain_codes.view("u1"))
+        assert (codes.dtype, steps.max() <= 1, steps.mean() < 1e-3) == (dtype, True, True)
+
+    visible = np.r_[np.arange(end - 16, end) % 24, 24 + np.arange(end // ratio)]
+    assert_same(cache.pool.rows[:, visible], plain.pool.rows[visible])
+    assert np.allclose(cache.pool.scales[:, visible], plain.pool.scales[visible], rtol=1e-5, atol=0)
+    if ratio == 4:
+        keys = [
+            each.indexer.keys.codes.reshape(-1, 128, 16)[:, : end // 4] for each in (cache, plain)
+        ]
+        assert_same(*keys)
+
+
+@each_format
+def test_greedy_text_in_fp8_is_that_of_plain_decoding(with_mtp, dtype):
+    model = models.load(with_mtp, fp8=dtype)
+    drafter = (
+        models.load_drafter(with_mtp, model) if dtype == jnp.float8_e4m3fn else NGramDrafter(8)
+    )
+    options = {"sampling": GREEDY, "stop_tokens": [], "max_new_tokens": 40, "capacity": 300}
+    results = generate(KEY, model, drafter, [TOKENS[:110], TOKENS[:260]], **options)
+    logits = jax.jit(lambda model, text: model(text))
+    for result, length in zip(results, (110, 260), strict=True):
+        text = np.r_[TOKENS[:length], result.tokens, TOKENS[length + 40 :]]
+        rows = np.asarray(logits(model, text))[length - 1 : length + 39]
+        assert rows.argmax(axis=1).tolist() == result.tokens
+    assert 0 < sum(r.num_accepted for r in results) < sum(r.num_drafted for r in results)
+
+
+@pytest.mark.parametrize("implementation", ["interpret", "triton"], indirect=True)
+def test_the_attention_block_on_the_kernels(model, implementation):
+    def run(implementation):
+        config, x = dataclasses.replace(model.config, fp8=True), jax.random.normal(KEY, (44, 16))
+        layer = models.DeepseekAttention(config, 4, implementation=implementation, rngs=nnx.Rngs(0))
+        cache = layer.init_cache(44)
+        return layer.extend(cache, x, 0)[0]
+
+    chex.assert_trees_all_close(
+        *(jax.jit(run, static_argnums=0)(name) for name in (implementation, "xla")), atol=1e-4
+    )
+
+
+def test_the_mtp_head_equals_its_pytorch_twin_and_survives_saving(model, with_mtp, tmp_path):
+    head = models.load_head(with_mtp, model)
+
+    @jax.jit
+    def first_logits(model, drafter):
+        state = init(KEY, model, drafter, TOKENS[:40], max_new_tokens=4)
+        return drafter.propose(KEY, state.drafter, state.tokens, state.length, GREEDY)[0].logits[0]
+
+    logits = first_logits(model, head.drafter(model, 1))
+    np.testing.assert_allclose(logits, RECORDED["mtp_logits"], atol=2e-3)
+    models.save_head(head, tmp_path / "head")
+    chex.assert_trees_all_equal(models.load_head(tmp_path / "head", model), head)
+    names = safetensors.numpy.load_file(tmp_path / "head/model.safetensors").keys()
+    assert names > {"mtp.0.hc_head_fn", "mtp.0.ffn.experts.3.w2.weight", "mtp.0.attn.wq_a.weight"}
+
+
+@pytest.mark.parametrize("scale_type", [jnp.float8_e8m0fnu, jnp.float32])
+def test_deepseeks_own_names_config_and_block_scaled_weights(model, tmp_path, scale_type):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    config = dict.fromkeys(
+        ["layer_types", "mlp_layer_types", "rope_parameters", "partial_rotary_factor"]
+    )
+    config |= {"compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "qk_rope_head_dim": 8}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [5, 12]}
+    folder = copy_of("deepseek_v4", tmp_path / "fp8", rope_scaling=yarn, **config)
+    plain, native, random = {}, {}, np.random.default_rng(0)
+    for name, tensor in safetensors.numpy.load_file(folder / "model.safetensors").items():
+        theirs = name.removeprefix("model.").replace("embed_tokens", "embed")
+        theirs = theirs.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
+        plain[name] = native[theirs] = tensor
+        if ".w" in name.removesuffix(".weight"):
+            scales = 2.0 ** random.integers(-7, -4, -(np.negative(tensor.shape) // (5, 12)))
+            spread = np.kron(scales, np.ones((5, 12)))[: len(tensor), : tensor.shape[1]]
+            native[theirs] = (tensor / spread).astype(jnp.float8_e4m3fn)
+            native[theirs.replace(".weight", ".scale").replace(".scales_", ".weights_")] = (
+                scales.astype(scale_type)
+            )
+            plain[name] = (native[theirs].astype("f4") * spread).astype("f4")
+    edit_tensors(folder, lambda _: native)
+    edit_tensors(copy_of("deepseek_v4", tmp_path / "plain"), lambda _: plain)
+    loaded, expected = (models.load(tmp_path / name, fp8=False) for name in ("fp8", "plain"))
+    chex.assert_trees_all_equal(jax.tree.leaves(loaded), jax.tree.leaves(expected))
+    assert dataclasses.replace(loaded.config, weight_block=(128, 128)) == model.config
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"expert_dtype": "fp4"}, "expert_dtype='fp4'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'"),
+        ({"scoring_func": "sigmoid"}, "scoring_func='sigmoid'"),
+        ({"n_routed_experts": 5}, "must have shape"),
+    ],
+)
+def test_what_is_unsupported_is_named(tmp_path, config, message):
+    with pytest.raises(models.CheckpointError, match=message):
+        models.load(copy_of("deepseek_v4", tmp_path / "model", **config))
+
+
+def test_trees_and_drafts_longer_than_the_rings_are_refused(model):
+    with pytest.raises(ValueError, match="a DeepseekV4, cannot read trees"):
+        generate(KEY, model, ModelDrafter(model, tree=TopKTree()), [1])
+    with pytest.raises(ValueError, match="must roll back 64 tokens"):
+        generate(KEY, model, ModelDrafter(model, 64), [1])
