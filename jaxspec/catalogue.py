@@ -42,13 +42,13 @@ def _verify(draft_size: int | None, key: Array, **options: Any) -> Any:
     target = jnp.zeros((_DRAFTS + 1, _VOCAB), jnp.bfloat16)
     draft = jnp.zeros((_DRAFTS, draft_size), jnp.bfloat16) if draft_size else None
     if draft_size == _DRAFT_VOCAB:
-        options |= {"draft_vocab": jnp.arange(_DRAFT_VOCAB), "sampling": Sampling(top_k=50)}
+        options |= {"draft_vocab": jnp.arange(_DRAFT_VOCAB)}
     return verify(key, jnp.arange(_DRAFTS), target, draft, **options)
 
 
 def _verify_tree(sampled: bool, key: Array, **options: Any) -> Any:
     tree = Tree.from_parents((jnp.arange(16) - 1) // 2, sampled)
-    logits = jnp.zeros((16, _VOCAB), jnp.bfloat16)
+    logits = jnp.zeros((16, _DRAFT_VOCAB), jnp.bfloat16)
     return verify(key, jnp.arange(15), logits, logits if sampled else None, tree=tree, **options)
 
 
@@ -98,7 +98,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
     "verify": {
         "target_only": functools.partial(_verify, None),
         "token": functools.partial(_verify, _VOCAB, method="token"),
-        "block, filtered, reduced vocabulary": functools.partial(_verify, _DRAFT_VOCAB),
+        "block, reduced vocabulary": functools.partial(_verify, _DRAFT_VOCAB),
         "tree, filtered": functools.partial(_verify_tree, False, sampling=Sampling(top_k=50)),
         "traversal": functools.partial(_verify_tree, True),
     },

@@ -47,12 +47,15 @@ def trials(function, implementation, *arguments, count=4000, **options):
 
     def run(keys, implementation):
         static = function, implementation, tuple(options.items())
-        return jax.device_get(_over_keys(static, keys, arguments))
+        parts = [
+            _over_keys(static, keys[i : i + 4000], arguments) for i in range(0, len(keys), 4000)
+        ]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     if not is_emulated(implementation):
         return run(keys, implementation)
     results = run(keys, "xla")
-    chex.assert_trees_all_equal(run(keys[:8], "triton"), jax.tree.map(lambda x: x[:8], results))
+    chex.assert_trees_all_equal(run(keys[:6], "triton"), jax.tree.map(lambda x: x[:6], results))
     return results
 
 

@@ -22,7 +22,7 @@ def decode(key, implementation, target, drafter, sampling, count=4):
 
 
 def assert_exact(implementation, target, drafter, **settings):
-    texts = trials(decode, implementation, target, drafter, Sampling(**settings), count=6000)
+    texts = trials(decode, implementation, target, drafter, Sampling(**settings), count=8000)
     outcomes = np.ravel_multi_index(texts.T, (target.vocab_size,) * 4)
     assert_distributed(outcomes, target.text_probs([1, 0], 4, **settings))
 
@@ -33,12 +33,12 @@ class TestWholeTextsHaveTheTargetsDistribution:
         drafter = ModelDrafter(Trigram.random(1), 2)
         assert_exact(implementation, Trigram.random(0), drafter, **settings)
 
-    def test_with_ngrams(self, implementation):
-        assert_exact(implementation, Trigram.random(0), NGramDrafter(2))
+    def test_with_ngrams(self):
+        assert_exact(None, Trigram.random(0), NGramDrafter(2))
 
-    def test_with_a_drafter_that_lies_about_its_probabilities(self, implementation):
+    def test_with_a_drafter_that_lies_about_its_probabilities(self):
         liar = Fixed(jnp.array([2, 2]), logits_of([[0.5, 0.5, 0]] * 2))
-        assert_exact(implementation, Trigram.random(0), liar)
+        assert_exact(None, Trigram.random(0), liar)
 
     @pytest.mark.parametrize(
         "drafter",

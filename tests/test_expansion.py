@@ -59,7 +59,7 @@ def test_a_sampled_tree_from_the_target_itself_is_accepted_to_its_depth():
 def test_pairings_that_would_bias_the_output_or_cannot_work_are_refused():
     drafter = ModelDrafter(SMALL, tree=TopKTree())
     state = jax.eval_shape(lambda: init(KEY, TARGET, drafter, [0], max_new_tokens=4))
-    with pytest.raises(ValueError, match="traversal.* needs"):
+    with pytest.raises(ValueError, match=r"traversal.* needs"):
         jax.eval_shape(lambda state: decode_step(TARGET, drafter, state, method="traversal"), state)
     with pytest.raises(ValueError, match="cannot read trees"):
         dataclasses.replace(drafter, model=object()).init(jnp.zeros(1, int), 1, 4)

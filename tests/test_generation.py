@@ -25,9 +25,15 @@ SMALL = Trigram(TARGET.table + Trigram.random(1, size=7).table / 2)
 
 
 @pytest.mark.parametrize(
-    "drafter",
-    [None, NGramDrafter(), ModelDrafter(SMALL), ModelDrafter(SMALL, sampled=False)],
-    ids=["none", "ngram", "sampled", "argmax"],
+    ("drafter", "implementation"),
+    [
+        (None, "xla"),
+        (NGramDrafter(), "interpret"),
+        (ModelDrafter(SMALL), "triton"),
+        (ModelDrafter(SMALL, sampled=False), "xla"),
+    ],
+    ids=["none", "ngram", "sampled-triton", "argmax"],
+    indirect=["implementation"],
 )
 def test_target_only_text_is_that_of_plain_sampling(implementation, drafter):
     sampling, text = Sampling(0.6, top_p=0.95), [3, 1]

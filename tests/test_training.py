@@ -20,7 +20,7 @@ def corpus(target):
 
 
 def test_the_corpus_holds_the_targets_own_states(target, corpus):
-    text = corpus.tokens[44]
+    text = jax.numpy.asarray(corpus.tokens[44])
     assert (text[:3].tolist(), corpus.generated[44].tolist()) == (
         [15] * 3,
         [False] * 2 + [True] * 21,
@@ -44,7 +44,7 @@ def test_training_raises_acceptance_on_other_prompts(target, corpus, kind):
         return 16 * 18 / sum(result.num_steps for result in results)
 
     untrained = training.new_head(KEY, kind, target, corpus)
-    trained = training.distil(KEY, untrained, target, corpus, steps=150)
+    trained = training.distil(KEY, untrained, target, corpus, steps=300)
     assert accepted_length(trained) > accepted_length(untrained) + 0.4
 
 

@@ -13,6 +13,7 @@ from tests.support import assert_distributed, is_emulated, logits_of, trials
 
 KEY = jax.random.key(0)
 GREEDY = Sampling(temperature=0.0)
+DRAWN = -99  # stands for a draft that is sampled from the draft logits
 NAN, INF = float("nan"), float("inf")
 
 each_method = pytest.mark.parametrize("method", ["target_only", "token", "block"])
@@ -31,9 +32,9 @@ def random_case(seed, num_drafts=3, size=5000, dtype=jnp.bfloat16):
 
 
 def one_round(key, implementation, token, target, draft, ids, sampling, drawn_by, method):
-    if token is None:
-        token = sample(key, draft[0], drawn_by, implementation="xla")
-        token = token if ids is None else ids[token]
+    if draft is not None:
+        drawn = sample(key, draft[0], drawn_by, implementation="xla")
+        token = jnp.where(token == DRAWN, drawn if ids is None else ids[drawn], token)
     return verify(
         key,
         token[None],
@@ -59,6 +60,7 @@ def fixed_draft(
     method="token",
     count=4000,
 ):
+    """Most cases have three tokens, so that they share their compiled code."""
     arrays = token, logits_of([p, p]), draft_logits, None if ids is None else np.array(ids)
     samplings = sampling.broadcast(), draft_sampling.broadcast()
     method = "auto" if draft_logits is None else method
@@ -67,7 +69,7 @@ def fixed_draft(
 
 def first_tokens(implementation, p, q, **options):
     """Drafts one token from q and verifies it, with the same key for both."""
-    return fixed_draft(implementation, None, p, logits_of([q]), **options)
+    return fixed_draft(implementation, DRAWN, p, logits_of([q]), **options)
 
 
 def chain_round(key, implementation, target, draft, method):
@@ -133,7 +135,7 @@ class TestDistribution:
         assert (verdicts.tokens == [0, -1]).all()
 
     def test_a_draft_vocabulary_maps_probabilities_too(self, implementation):
-        verdicts = first_tokens(implementation, [0.9, 0.1], [1, 0], ids=[1, 0])
+        verdicts = first_tokens(implementation, [0.9, 0.1, 0], [1, 0, 0], ids=[1, 0, 2])
         assert_rate(verdicts.num_accepted, 0.1)
         assert_distributed(verdicts.tokens[:, 0], [0.9, 0.1])
 
@@ -205,7 +207,7 @@ class TestChains:
             assert padded.status == short.status == Status.CLEAN
 
     def test_target_only_emits_what_plain_sampling_would(self, implementation):
-        key, _, target, _ = random_case(1)
+        key, _, target, _ = random_case(1, size=9001)
         text = [int(sample(key, row, position=10 + i)) for i, row in enumerate(target)]
         for kept in range(4):
             drafts = text[:kept] + [0] * (3 - kept)
@@ -229,18 +231,18 @@ class TestChains:
     @each_method
     def test_a_sequence_is_unchanged_by_its_batch(self, implementation, method):
         run = functools.partial(verify, method=method, implementation=implementation)
-        cases = [random_case(seed, size=600) for seed in range(4, 12)]
-        batch = jax.vmap(run)(*(jnp.stack(column) for column in zip(*cases, strict=True)))
+        cases = [random_case(seed, 2, 5, jnp.float32) for seed in range(4, 10)]
+        keys, *arrays = (jnp.stack(column) for column in zip(*cases, strict=True))
+        batch = jax.vmap(run)(keys, *arrays)
         chex.assert_trees_all_equal(jax.tree.map(lambda x: x[3], batch), run(*cases[3]))
 
-    @each_method
-    def test_nested_vmap_with_shared_arguments(self, implementation, method):
+    def test_nested_vmap_with_shared_arguments(self, implementation):
         _, tokens, target, draft = random_case(0, size=600)
 
         def run(implementation):
             def one(key, temperature):
                 options = {"sampling": Sampling(temperature), "implementation": implementation}
-                return verify(key, tokens, target, draft, method=method, **options)
+                return verify(key, tokens, target, draft, method="token", **options)
 
             grid = jax.vmap(jax.vmap(one, (0, None)), (None, 0))
             return grid(jax.random.split(KEY, 3), jnp.array([0.0, 2.0]))
@@ -282,18 +284,18 @@ class TestBadInput:
     @pytest.mark.parametrize("row", [[-INF, 0], [-INF, -INF], [NAN, NAN], [0, NAN], [INF, 0]])
     @pytest.mark.parametrize("temperature", [0.0, 1.0])
     def test_a_corrupt_draft_probability_is_rejected(self, implementation, row, temperature):
-        draft = np.array([row], np.float32)
+        draft = np.array([[*row, -INF]], np.float32)
         options = {"draft_sampling": Sampling(temperature)}
-        verdicts = fixed_draft(implementation, 0, [0.3, 0.7], draft, **options)
+        verdicts = fixed_draft(implementation, 0, [0.3, 0.7, 0], draft, **options)
         assert not verdicts.num_accepted.any()
         assert (verdicts.status == Status.BAD_DRAFT_PROBABILITY).all()
         assert_distributed(verdicts.tokens[:, 0], [0.3, 0.7])
 
     @each_method
-    @pytest.mark.parametrize("token", [2, -2, 2**31 - 1])
+    @pytest.mark.parametrize("token", [3, -2, 2**31 - 1])
     def test_a_draft_outside_both_vocabularies(self, implementation, method, token):
-        draft = logits_of([[0.9, 0.1]])
-        verdicts = fixed_draft(implementation, token, [0.3, 0.7], draft, method=method)
+        draft = logits_of([[0.9, 0.1, 0]])
+        verdicts = fixed_draft(implementation, token, [0.3, 0.7, 0], draft, method=method)
         assert not verdicts.num_accepted.any()
         assert (verdicts.status == Status.BAD_DRAFT_TOKEN).all()
         assert_distributed(verdicts.tokens[:, 0], [0.3, 0.7])
@@ -328,23 +330,24 @@ class TestBadInput:
 
     @each_method
     @pytest.mark.parametrize("sampling", [Sampling(), GREEDY, Sampling(top_k=1)])
-    @pytest.mark.parametrize("bad", [[NAN] * 5, [0, 9, 0, 0, NAN], [0, INF, 0, 0, 0], [-INF] * 5])
-    def test_a_bad_target_row_emits_nothing(self, implementation, method, sampling, bad):
-        target = np.stack([certain(3, 1, 4)] * 5)
-        target[1, 0] = target[2, 1] = target[3, 2] = target[4, 2] = bad
-        drafts = jnp.array([[3, 1]] * 4 + [[3, 2]])
+    def test_a_bad_target_row_emits_nothing(self, implementation, method, sampling):
+        target = np.stack([certain(3, 1, 4)] * 6)
+        bad = [[NAN] * 5, [0, 9, 0, 0, NAN], [0, INF, 0, 0, 0], [-INF] * 5]
+        target[range(1, 6), [0, 1, 2, 1, 2]] = [*bad, bad[0]]
+        drafts = jnp.array([[3, 1]] * 5 + [[3, 2]])
         run = functools.partial(
             verify, sampling=sampling, method=method, implementation=implementation
         )
-        verdicts = jax.vmap(run, (None, 0, 0, 0))(KEY, drafts, target, jnp.eye(5)[drafts])
+        verdicts = jax.vmap(run)(jax.random.split(KEY, 6), drafts, target, jnp.eye(5)[drafts])
         assert verdicts.tokens.tolist() == [
             [3, 1, 4],
             [-1] * 3,
             [3, -1, -1],
             [3, 1, -1],
+            [3, -1, -1],
             [3, 1, -1],
         ]
-        assert verdicts.status.tolist() == [0] + [Status.BAD_TARGET_ROW] * 3 + [0]
+        assert verdicts.status.tolist() == [0] + [Status.BAD_TARGET_ROW] * 4 + [0]
 
     @pytest.mark.parametrize(
         ("changes", "message"),

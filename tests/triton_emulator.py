@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
+from triton.language import semantic
 from triton.runtime import interpreter
 
 from jaxspec.pallas.lowering.syntax import triton_dtype
@@ -101,6 +102,8 @@ _builder.create_masked_store = _in_bounds(_builder.create_masked_store, 1)
 _builder.cast_impl = _builder.create_fp_to_fp = _cast
 _builder.create_dot = _dot
 _builder.create_splat = _splat
+# Integers wrap, as on a GPU.
+semantic.TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 # These copy torch tensors to the host and back.
 interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)

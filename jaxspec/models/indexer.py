@@ -157,7 +157,9 @@ class Indexer(nnx.Module):
             "implementation": implementation,
         }
         key_positions = config.tokens_per_key * numbers
-        stored = write_index_keys(cache.keys, keys, key_positions, numbers, self._rope, **options)
+        stored = write_index_keys(
+            cache.keys, keys, key_positions, numbers, self._rope, shared=False, **options
+        )
         q, weights = prepare_index_queries(stored, q, weights, positions, self._rope, **options)
         lengths = jnp.minimum(positions + 1, end) // config.tokens_per_key
         table = jnp.arange(len(stored.codes))  # in order, so a key's slot is its number

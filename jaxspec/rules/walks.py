@@ -256,7 +256,7 @@ def _walk_by_residual(
     a malformed child ends its list of siblings.
     """
 
-    def excess(p: Row, q: Row, scale: ArrayLike, discount: Array) -> Weights:
+    def excess(p: Row, q: Row, scale: Array | float, discount: Array) -> Weights:
         return nodes.drafts.excess(nodes.take, lambda ids: scale * p.probs(ids), q.probs, discount)
 
     def step(walk: _Walk) -> _Walk:

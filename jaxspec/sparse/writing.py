@@ -26,13 +26,12 @@ def write_index_keys(
     rope: IndexRope,
     *,
     power_of_two: bool = False,
+    shared: bool = True,
     implementation: Implementation | None = None,
 ) -> IndexCache:
     """Rotates and quantises keys, and writes them to the cache.
 
     Donate the cache for a write in place; on a CPU, XLA copies an FP8 cache even so.
-    Under `vmap`, a cache that is not mapped takes every sequence's keys and stays one cache:
-    give it `out_axes=None`.
 
     Args:
         cache: Decides the format, and whether there is a Hadamard rotation.
@@ -41,6 +40,9 @@ def write_index_keys(
         slots: Distinct, from `cache.slots`. Those that are -1 or out of range are skipped.
         rope: The model's frequencies and pairing.
         power_of_two: Round the scales up to powers of two, as DeepSeek-V3.2 does.
+        shared: Under `vmap`, a cache that is not mapped takes every sequence's keys and stays
+            one cache: give it `out_axes=None`. False gives each sequence its own, as is needed
+            where the mapped function itself makes the cache.
         implementation: "triton", "interpret", "xla", or None for the fastest that works.
     """
     cache = checked(cache)
@@ -50,8 +52,9 @@ def write_index_keys(
     codes, scales = _encode(
         keys, positions, None, *_plan(cache, rope, power_of_two), implementation
     )
+    put = _scatter if shared else _scatter_one
     return IndexCache(
-        _scatter(cache.codes, slots, codes), _scatter(cache.scales, slots, scales), cache.hadamard
+        put(cache.codes, slots, codes), put(cache.scales, slots, scales), cache.hadamard
     )
 
 

@@ -32,9 +32,9 @@ class Corpus(NamedTuple):
         generated: Whether the target chose the token after that position.
     """
 
-    tokens: Int[np.ndarray, "*texts T+1"]
-    states: dict[int, Float[np.ndarray, "*texts T ..."]]
-    generated: Bool[np.ndarray, "*texts T"]
+    tokens: Int[np.ndarray, "texts T+1"]
+    states: dict[int, Float[np.ndarray, "texts T *hidden"]]
+    generated: Bool[np.ndarray, "texts T"]
 
 
 @jax.tree_util.register_static

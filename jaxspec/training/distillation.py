@@ -66,7 +66,7 @@ def distil(
     scales = [_scale_of(corpus, tap) if hasattr(head, "fc") else np.float32(1) for tap in head.taps]
     ids, random = (
         by_frequency(corpus, target.vocab_size),
-        np.random.default_rng(jax.random.key_data(key)),
+        np.random.default_rng(jax.random.key_data(key).tolist()),
     )
 
     moments = _optimizer(0.0).init(weights)

@@ -35,6 +35,12 @@ def test_logits_equal_transformers_in_one_pass(model):
     np.testing.assert_allclose(forward(model), RECORDED["logits"], atol=2e-3)
 
 
+def test_sequences_under_vmap_keep_their_own_keys(model):
+    layer, x = model.layers[1].self_attn, jax.random.normal(KEY, (2, 60, 16))
+    together, apart = jax.jit(lambda: (jax.vmap(layer)(x), jax.lax.map(layer, x)))()
+    np.testing.assert_allclose(together, apart, atol=1e-4)
+
+
 def test_logits_equal_transformers_token_by_token(model):
     def step(cache, start):
         return model.extend(cache, jnp.asarray(TOKENS)[start, None], start)[::-1]
@@ -123,7 +129,9 @@ def test_the_mtp_head_equals_its_pytorch_twin_and_survives_saving(model, with_mt
     logits = first_logits(model, head.drafter(model, 1))
     np.testing.assert_allclose(logits, RECORDED["mtp_logits"], atol=2e-3)
     models.save_head(head, tmp_path / "head")
-    chex.assert_trees_all_equal(models.load_head(tmp_path / "head", model), head)
+    saved = models.load_head(tmp_path / "head", model)
+    chex.assert_trees_all_equal(jax.tree.leaves(saved), jax.tree.leaves(head))
+    assert dataclasses.replace(saved.config, stop_tokens=(1,)) == head.config
     names = safetensors.numpy.load_file(tmp_path / "head/model.safetensors").keys()
     assert names > {"mtp.0.hc_head_fn", "mtp.0.ffn.experts.3.w2.weight", "mtp.0.attn.wq_a.weight"}
 

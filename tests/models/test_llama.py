@@ -50,7 +50,7 @@ def test_padding_and_overflow_write_nothing():
 def test_a_tree_is_read_as_each_path_would_be_and_compacts_to_one():
     model, tokens, logits = case("qwen3")
     _, cache = extend(model, model.init_cache(48), tokens[:5], 0)
-    tree, path = Tree.from_parents([-1, 0, 0, 1, 2]), np.array([0, 2, 4, -1, -1])
+    tree, path = Tree.from_parents([-1, 0, 0, 1, 2]), jnp.array([0, 2, 4, -1, -1])
     branches = Branches(jnp.int32(0), tree.depths, tree.mask)
     actual, cache = extend(
         model, cache, np.r_[tokens[5], 7, tokens[6], 7, tokens[7]], 5, branches=branches
@@ -61,10 +61,10 @@ def test_a_tree_is_read_as_each_path_would_be_and_compacts_to_one():
 
 
 @pytest.mark.parametrize("drafter", ["model", "ngram"])
-def test_greedy_generation_follows_the_models_argmax(implementation, drafter):
+def test_greedy_generation_follows_the_models_argmax(drafter):
     model, tokens, _ = case("llama3")
     drafter = NGramDrafter() if drafter == "ngram" else ModelDrafter(model, 3)
-    options = {"sampling": Sampling(0.0), "stop_tokens": [], "implementation": implementation}
+    options = {"sampling": Sampling(0.0), "stop_tokens": []}
     result = generate(KEY, model, drafter, tokens[:20], max_new_tokens=20, **options)
     logits = forward(model, np.r_[tokens[:20], result.tokens])
     assert result.tokens == logits[19:-1].argmax(axis=1).tolist()

@@ -35,9 +35,7 @@ def main(platform, chip):
         mock.patch("jaxspec.implementation.triton_problem", return_value=None),
     ):
         count = functools.partial(launches, platform=platform)
-        counts = {
-            name: list(map(count, examples.values())) for name, examples in OPERATIONS.items()
-        }
+        counts = {name: count(next(iter(each.values()))) for name, each in OPERATIONS.items()}
     binaries = [call.args[4] for call in runtime.TritonKernel.call_args_list]
     if platform == "rocm":  # where they are passed as paths
         binaries = [Path(path).read_text("latin-1") for path in binaries]

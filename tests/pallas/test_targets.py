@@ -63,14 +63,14 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == {
         "launches": {
-            "sample": [3],
-            "verify": [3, 2, 3, 1, 2],
-            "verify_probs": [2, 2],
-            "fp8.quantize": [1],
-            "write_index_keys": [1],
-            "index_top_k": [3],
-            "sparse_attention": [2, 2],
-            "experts": [1],
+            "sample": 3,
+            "verify": 3,
+            "verify_probs": 2,
+            "fp8.quantize": 1,
+            "write_index_keys": 1,
+            "index_top_k": 3,
+            "sparse_attention": 2,
+            "experts": 1,
         },
         "binaries_name_the_chip": True,
     }

@@ -10,7 +10,7 @@ from jaxspec.sparse.grouped import grouped_matmul
 
 
 def by_rows(x, matrices, groups):
-    return jnp.einsum("ni,noi->no", x, matrices[groups], precision="highest")
+    return jnp.einsum("ni,noi->no", x, jnp.asarray(matrices)[groups], precision="highest")
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
