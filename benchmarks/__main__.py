@@ -7,15 +7,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import report, sparse, verify
+from benchmarks import deepseek, report, sparse, verify
 from benchmarks.contest import Contest, Entry
-from benchmarks.timing import ceilings, kernel_times
+from benchmarks.timing import ceilings, kernel_times, wall_microseconds
 
 
 def measure(entry: Entry, contest: Contest, rates: tuple[float, float]) -> report.Result:
     figures = contest.check()
     kernels = {name: kernel_times(call) for name, call in contest.calls.items()}
     times = {name: sum(parts.values()) for name, parts in kernels.items()}
+    if contest.wall:
+        figures |= {f"{name}_wall_us": wall_microseconds(c) for name, c in contest.calls.items()}
     return {
         "operation": entry.operation,
         "shape": entry.shape,
@@ -33,7 +35,7 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="the operations to run")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder (%(default)s)")
     arguments = parser.parse_args()
-    entries = [*verify.entries(), *sparse.entries()]
+    entries = [*verify.entries(), *sparse.entries(), *deepseek.entries()]
     if not (entries := [entry for entry in entries if re.search(arguments.only, entry.operation)]):
         parser.error(f"no operation matches {arguments.only!r}")
     arguments.out.mkdir(parents=True, exist_ok=True)

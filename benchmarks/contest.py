@@ -16,12 +16,14 @@ class Contest(NamedTuple):
         check: Raises if the results disagree, and returns figures worth keeping.
         num_bytes: The inputs that the operation is given to read, and its output.
         flops: On matrix instructions, counting an FP8 operation as half.
+        wall: Whether to time by the wall clock as well.
     """
 
     calls: dict[str, Call]
     check: Callable[[], dict[str, float]]
     num_bytes: int
     flops: int = 0
+    wall: bool = False
 
 
 class Entry(NamedTuple):

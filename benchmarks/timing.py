@@ -2,6 +2,7 @@
 
 import collections
 import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -30,6 +31,14 @@ def kernel_times(call: Callable[[int], Any]) -> dict[str, float]:
     if not times:
         raise RuntimeError("the profiler saw no GPU work")
     return dict(times)
+
+
+def wall_microseconds(call: Callable[[int], Any]) -> float:
+    """With the gaps between kernels, and any copies."""
+    jax.block_until_ready(call(0))
+    started = time.perf_counter()
+    jax.block_until_ready([call(number) for number in range(CALLS)])
+    return (time.perf_counter() - started) / CALLS * 1e6
 
 
 def microseconds(call: Callable[[int], Any]) -> float:

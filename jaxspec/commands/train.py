@@ -14,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="FOLDER", help="each is saved in FOLDER/KIND")
     add("--target", default=DEFAULT_DRAFT, metavar="ID", help="hub id or folder (%(default)s)")
     add("--prompts", type=Path, metavar="FILE", help="one a line, in UTF-8 (a built-in mix)")
-    add("--texts", type=int, default=512, metavar="N", help="texts to generate (%(default)s)")
+    add("--texts", type=int, default=448, metavar="N", help="texts to generate (%(default)s)")
     add("--length", type=int, default=192, metavar="N", help="tokens in each (%(default)s)")
-    add("--steps", type=int, default=400, metavar="N", help="of training (%(default)s)")
+    add("--steps", type=int, default=300, metavar="N", help="of training (%(default)s)")
     add("--seed", type=int, default=0, metavar="S", help="(%(default)s)")
 
 

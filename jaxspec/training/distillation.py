@@ -22,7 +22,7 @@ from jaxspec.training.corpus import Corpus, record
 from jaxspec.training.rehearsal import rehearse_blocks, rehearse_steps
 from jaxspec.training.starting import by_frequency, new_head, taps_for
 
-STEPS = 400
+STEPS = 300
 # The loss compares the distributions on the commonest tokens and on a fresh sample of the rest.
 _COMMON, _SAMPLED = 2560, 512
 _TRAINED = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("lm_head")))

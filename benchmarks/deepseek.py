@@ -1,0 +1,95 @@
+"""A verification step of DeepSeek-V4 over a long context, on Triton and on XLA."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from benchmarks.contest import Call, Contest, Entry
+from benchmarks.sparse import agreement, normal
+from jaxspec import models
+
+BATCH, TOKENS = 16, 4
+# V4-Flash's attention, in one layer of each kind, with few experts and a small vocabulary.
+CONFIG = models.DeepseekV4Config((0, 4, 128), (0,), vocab_size=32_000, num_experts=16)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def noise(seed: int, shape: tuple[int, ...], dtype: Any, spread: float, mean: float) -> Array:
+    return (mean + spread * normal(seed, shape)).astype(dtype)
+
+
+def random_weights(shapes: Any) -> list[Array]:
+    def draw(seed: int, leaf: Any) -> Array:
+        if leaf.dtype == jnp.int32:
+            return jnp.arange(leaf.size).reshape(leaf.shape) % CONFIG.num_experts
+        return noise(seed, leaf.shape, leaf.dtype, 0.02, float(leaf.ndim == 1))
+
+    return [draw(*each) for each in enumerate(jax.tree.leaves(shapes))]
+
+
+def random_cache(shapes: Any) -> Any:
+    def draw(leaf: Any) -> Array:
+        spread, mean = (1.0, 0.0) if leaf.dtype.itemsize == 1 else (0.1, 1.0)
+        return noise(0, leaf.shape, leaf.dtype, spread, mean)
+
+    return jax.tree.map(draw, shapes)
+
+
+def stepper(module: Any, inputs: Array, context: int) -> tuple[Call, Any]:
+    """Repeats one step on a donated cache. Also gives the compiler's account of its memory."""
+    weights, structure = jax.tree.flatten(module)
+    empty = jax.vmap(lambda: module.init_cache(context), axis_size=BATCH)
+    cache, starts = random_cache(jax.eval_shape(empty)), context - TOKENS - jnp.arange(BATCH)
+
+    def step(cache: Any, weights: list[Array], *arguments: Array) -> Any:
+        return jax.vmap(structure.unflatten(weights).extend)(cache, *arguments)
+
+    compiled = jax.jit(step, donate_argnums=0).lower(cache, weights, inputs, starts).compile()
+
+    def call(_: int) -> Array:
+        nonlocal cache
+        out, cache = compiled(cache, weights, inputs, starts)
+        return out
+
+    return call, compiled.memory_analysis()
+
+
+def contest(build: Callable[..., Any], inputs: Array, context: int) -> Contest:
+    calls, figures = {}, {}
+    shapes = {
+        name: nnx.eval_shape(
+            lambda how=how: build(dtype=jnp.bfloat16, implementation=how, rngs=nnx.Rngs(0))
+        )
+        for name, how in (("jaxspec", "triton"), ("xla", "xla"))
+    }
+    weights = random_weights(shapes["xla"])
+    for name, shape in shapes.items():
+        calls[name], memory = stepper(jax.tree.structure(shape).unflatten(weights), inputs, context)
+        figures[f"{name}_scratch_bytes"] = memory.temp_size_in_bytes
+    figures["cache_bytes"] = memory.alias_size_in_bytes
+    # Rounding changes a few selections and routes.
+    return Contest(calls, lambda: agreement(calls, 0.02)() | figures, 0, wall=True)
+
+
+def attention_block(ratio: int) -> Contest:
+    x = normal(0, (BATCH, TOKENS, CONFIG.hidden_size), jnp.bfloat16)
+    return contest(functools.partial(models.DeepseekAttention, CONFIG, ratio), x, 2**17)
+
+
+def whole_step(context: int) -> Contest:
+    tokens = jnp.arange(BATCH * TOKENS).reshape(BATCH, TOKENS)
+    return contest(functools.partial(models.DeepseekV4, CONFIG), tokens, context)
+
+
+def entries() -> Iterator[Entry]:
+    for context in 2**13, 2**17, 2**20:
+        yield Entry("V4, three layers", f"{context} tokens", functools.partial(whole_step, context))
+    for ratio in 4, 128, 0:
+        yield Entry(
+            "V4, attention block", f"ratio {ratio}", functools.partial(attention_block, ratio)
+        )
