@@ -16,7 +16,7 @@ KEY = jax.random.key(0)
 
 
 def random_logits(seed, *shape):
-    return 3 * jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+    return (3 * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
 
 
 def batched(implementation, **options):
