@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jaxspec import fp8, processors
+from jaxspec import adapters, diagnostics, fp8, processors
 from jaxspec.coin_verification import verify_probs
 from jaxspec.decoding import Finish, Info, State, decode_step, init
 from jaxspec.drafters import ModelDrafter, NGramDrafter
@@ -43,8 +43,10 @@ __all__ = [
     "TopKTree",
     "Tree",
     "Verdict",
+    "adapters",
     "decode_step",
     "default_implementation",
+    "diagnostics",
     "fp8",
     "generate",
     "index_scores",

@@ -10,9 +10,10 @@ from jax import Array
 from jaxtyping import Int, PRNGKeyArray
 
 from jaxspec import checks
+from jaxspec.decoding import State, init
 from jaxspec.limits import check_capacity, check_prompt, fitting_capacity
 from jaxspec.processors import Processor, as_pytree
-from jaxspec.protocols import Model
+from jaxspec.protocols import Drafter, Model
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.distribution import Sampling
 from jaxspec.sampling import scalar_sampling
@@ -68,6 +69,22 @@ def make_batch(
         stop_tokens=pad_rows(stops, _round_up(max(map(len, stops)), _FEWEST_STOPS)),
     )
     return batch, capacity, single
+
+
+def start_one(target: Model, drafter: Drafter | None, one: Batch, capacity: int) -> State:
+    """`init` for one row of a batch."""
+    return init(
+        one.keys,
+        target,
+        drafter,
+        one.prompts,
+        prompt_length=one.lengths,
+        max_new_tokens=one.budgets,
+        sampling=one.sampling,
+        processor=one.processor,
+        stop_tokens=one.stop_tokens,
+        capacity=capacity,
+    )
 
 
 def _stop_tokens(tokens: Sequence[int] | None, target: Model) -> np.ndarray:

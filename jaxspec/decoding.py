@@ -213,7 +213,7 @@ def decode_step(
 
     options: dict[str, Any] = {"num_valid": jnp.where(running, len(nodes), 0)}
     if draft.tree is not None:
-        options["branches"] = Branches(jnp.int32(0), tree.positions(0), tree.mask)
+        options["branches"] = Branches.of(tree)
     raw_logits, features, cache = read(target, drafter, state.cache, nodes, length - 1, **options)
     logits = raw_logits
     if state.processor is not None:

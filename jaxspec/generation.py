@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from jaxspec.batching import Batch, Prompt, make_batch
-from jaxspec.decoding import Finish, Logprobs, State, decode_step, init
+from jaxspec import meshes
+from jaxspec.batching import Batch, Prompt, make_batch, start_one
+from jaxspec.decoding import Finish, Logprobs, State, decode_step
 from jaxspec.implementation import Implementation
 from jaxspec.processors import Processor
 from jaxspec.protocols import Drafter, Model
@@ -90,6 +92,7 @@ def generate(
     lossy: Thresholds | None = None,
     logprobs: Logprobs = False,
     implementation: Implementation | None = None,
+    mesh: Mesh | None = None,
     stream: Callable[[int, list[int]], None] | None = None,
     progress: bool = False,
 ) -> Any:
@@ -114,6 +117,8 @@ def generate(
         lossy: As in `verify`.
         logprobs: As in `decode_step`.
         implementation: As in `verify`.
+        mesh: Devices to use. Its axis "batch" splits the prompts, and "model" the vocabulary
+            and any weights that are sharded along it; see `models.shard`.
         stream: Called after each step with a prompt's index and its new tokens.
         progress: Show a progress bar.
 
@@ -132,15 +137,18 @@ def generate(
         raise TypeError(
             f"the target and the drafter must be pytrees of arrays; got a {type(opaque[0])}"
         )
-    weights = jax.device_put(weights)
+    mesh = None if mesh is None else meshes.automatic(mesh, len(batch.lengths))
+    weights = jax.device_put(weights) if mesh is None else meshes.place(weights, mesh)
     options = {
         "method": method,
         "lossy": lossy,
         "logprobs": logprobs,
         "implementation": implementation,
     }
-    advance = functools.partial(_advance, structure, weights, options=tuple(options.items()))
-    state = _init(structure, weights, batch, capacity=capacity)
+    advance = functools.partial(
+        _advance, structure, weights, mesh=mesh, options=tuple(options.items())
+    )
+    state = _init(structure, weights, batch, mesh=mesh, capacity=capacity)
     tally = _Tally.empty(state, bool(logprobs))
     state, tally = jax.block_until_ready(advance(state, tally, 0))  # compiles
 
@@ -184,29 +192,19 @@ def generate(
     return results[0] if single else results
 
 
-@functools.partial(jax.jit, static_argnames=("structure", "capacity"))
-def _init(structure: Any, weights: list[Array], batch: Batch, *, capacity: int) -> State:
-    target, drafter = jax.tree.unflatten(structure, weights)
-    return jax.vmap(
-        lambda one: init(
-            one.keys,
-            target,
-            drafter,
-            one.prompts,
-            prompt_length=one.lengths,
-            max_new_tokens=one.budgets,
-            sampling=one.sampling,
-            processor=one.processor,
-            stop_tokens=one.stop_tokens,
-            capacity=capacity,
-        )
-    )(batch)
+@functools.partial(jax.jit, static_argnames=("structure", "mesh", "capacity"))
+def _init(
+    structure: Any, weights: list[Array], batch: Batch, *, mesh: Mesh | None, capacity: int
+) -> State:
+    def start(weights: list[Array], one: Batch) -> State:
+        target, drafter = jax.tree.unflatten(structure, weights)
+        return start_one(target, drafter, one, capacity)
+
+    return meshes.over_batch(jax.vmap(start, (None, 0)), mesh, weights)(batch)
 
 
 @functools.partial(
-    jax.jit,
-    static_argnames=("structure", "options"),
-    donate_argnames=("state", "tally"),
+    jax.jit, static_argnames=("structure", "mesh", "options"), donate_argnames=("state", "tally")
 )
 def _advance(
     structure: Any,
@@ -215,14 +213,22 @@ def _advance(
     tally: _Tally,
     num_steps: int,
     *,
+    mesh: Mesh | None,
     options: tuple[tuple[str, Any], ...],
+) -> tuple[State, _Tally]:
+    loop = functools.partial(_loop, structure, dict(options))
+    return meshes.over_batch(loop, mesh, weights, num_steps)(state, tally)
+
+
+def _loop(
+    structure: Any, options: dict[str, Any], weights: list[Array], num_steps: int, *start: Any
 ) -> tuple[State, _Tally]:
     """Takes `num_steps` steps on the device, or fewer if every sequence finishes."""
     target, drafter = jax.tree.unflatten(structure, weights)
 
     @jax.vmap
     def step(before: State, tally: _Tally) -> tuple[State, _Tally]:
-        after, info = decode_step(target, drafter, before, **dict(options))
+        after, info = decode_step(target, drafter, before, **options)
         logprobs = tally.logprobs
         if logprobs is not None:
             places = before.length + jnp.arange(len(info.tokens))
@@ -235,12 +241,12 @@ def _advance(
             logprobs,
         )
 
-    def goes_on(carry: tuple[State, _Tally, Any]) -> Array:
+    def goes_on(carry: Any) -> Array:
         state, _, steps_left = carry
         return (steps_left > 0) & jnp.any(state.finish == Finish.RUNNING.value)
 
-    def take_step(carry: tuple[State, _Tally, Any]) -> tuple[State, _Tally, Any]:
+    def take_step(carry: Any) -> Any:
         state, tally, steps_left = carry
         return *step(state, tally), steps_left - 1
 
-    return lax.while_loop(goes_on, take_step, (state, tally, num_steps))[:2]
+    return lax.while_loop(goes_on, take_step, (*start, num_steps))[:2]

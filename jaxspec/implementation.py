@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxspec import checks
 from jaxspec.pallas import probe
-from jaxspec.pallas.lowering import Backend
+from jaxspec.pallas.lowering import Backend, ShardedOperandError
 
 Implementation = Literal["triton", "interpret", "xla"]
 
@@ -23,7 +23,7 @@ def default_implementation() -> Implementation:
     if jax.default_backend() != "gpu":
         return "xla"
     if problem := triton_problem():
-        _warn_of_fallback(problem)
+        _warn_of_fallback(f"{problem}. {_REMEDY}")
         return "xla"
     return "triton"
 
@@ -49,7 +49,10 @@ def run[T](
     if implementation is None and default_implementation() == "triton":
         # A machine with a GPU can still be asked to compute on its CPU.
         triton = functools.partial(kernels, "triton")
-        return lax.platform_dependent(cuda=triton, rocm=triton, default=definition)
+        try:
+            return lax.platform_dependent(cuda=triton, rocm=triton, default=definition)
+        except ShardedOperandError as error:
+            _warn_of_fallback(str(error))
     if implementation is None or implementation == "xla":
         return definition()
     if implementation == "triton" and (problem := triton_problem()):
@@ -100,7 +103,7 @@ def without_gradient(
 def _warn_of_fallback(problem: str) -> None:
     warnings.warn(
         f"jaxspec is using XLA, which samples the same distribution more slowly, because "
-        f"{problem}. {_REMEDY}.",
+        f"{problem}.",
         RuntimeWarning,
         stacklevel=2,
     )

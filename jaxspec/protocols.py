@@ -5,6 +5,7 @@ Each is a pytree, so that `jit` takes its weights as arguments and not as consta
 
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
@@ -84,6 +85,11 @@ class Branches(NamedTuple):
     num_cached: Int[Array, ""]
     depths: Int[Array, " T"]
     mask: Bool[Array, "T nodes"]
+
+    @classmethod
+    def of(cls, tree: Tree) -> "Branches":
+        """For reading a whole tree at once."""
+        return cls(jnp.int32(0), tree.positions(0), tree.mask)
 
 
 class TreeModel(Model, Protocol):

@@ -1,22 +1,19 @@
 """Sampling one token from a row of logits."""
 
 import functools
-from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray, UInt32
 
-from jaxspec import checks
+from jaxspec import checks, split_rows
+from jaxspec.drawing import draw_rows, row_probs
 from jaxspec.implementation import Implementation, run
 from jaxspec.pallas.rows import Rows
 from jaxspec.pallas.sample import sample_rows
-from jaxspec.rules.chain import PADDING
-from jaxspec.rules.distribution import Sampling, scale_of, weigh
-from jaxspec.rules.filters import Ladder, find_cut
-from jaxspec.rules.noise import BLOCK, Noise, Stream, key_words, race
+from jaxspec.rules.distribution import Sampling
+from jaxspec.rules.noise import Noise, key_words
 
 
 def sample(
@@ -66,45 +63,6 @@ def probabilities(
     return row_probs(logits, scalar_sampling("sampling", sampling))
 
 
-@jax.jit
-def row_probs(logits: Float[Array, " vocab"], sampling: Sampling) -> Float[Array, " vocab"]:
-    wide = logits.astype(jnp.float32)
-    peak, scale = jnp.max(wide), scale_of(sampling.temperature)
-
-    def total_from(cut: Array, term: Callable[[Array], Array]) -> Array:
-        return jnp.sum(jnp.where(wide >= cut, term(wide), 0))
-
-    ladder = Ladder(logits.dtype, peak, peak - 8)
-    cut, total = find_cut(sampling, ladder, jnp.sum(weigh(wide, peak, scale)), total_from)
-    weights = weigh(wide, peak, scale, cut)
-    one_hot = jnp.arange(len(wide)) == jnp.argmax(wide)
-    probs = jnp.where(sampling.temperature == 0, one_hot, jnp.minimum(weights / total, 1))
-    return jnp.where(total > 0, probs, jnp.nan)
-
-
-def all_probs(rows: Rows) -> Float[Array, "rows vocab"]:
-    return jax.vmap(row_probs, (0, None))(rows.logits, rows.sampling)
-
-
-def draw(
-    weights: Float[Array, " vocab"], noise: Noise, stream: Stream, rival: ArrayLike = 0
-) -> Int[Array, ""]:
-    """Races the blocks of tokens, then those of the winner; -1 if none beats the `rival` score."""
-    blocks = jnp.pad(weights, (0, -len(weights) % BLOCK)).reshape(-1, BLOCK)
-    scores = blocks.sum(axis=1) / noise.block_clocks(stream, jnp.arange(len(blocks)))
-    block = jnp.argmax(scores).astype(jnp.int32)
-    lanes = jnp.arange(min(BLOCK, len(weights)))
-    lane = race(blocks[block, : len(lanes)], noise.token_clocks(stream, lanes))
-    return jnp.where(scores[block] > rival, block * BLOCK + lane, PADDING)
-
-
-def draw_rows(rows: Rows, noise: Noise) -> Int[Array, " rows"]:
-    depths = jnp.arange(len(rows.logits), dtype=jnp.int32)
-    return jax.vmap(lambda probs, depth: draw(probs, noise.ahead(depth), Stream.SAMPLE))(
-        all_probs(rows), depths
-    )
-
-
 def scalar_sampling(name: str, sampling: Sampling) -> Sampling:
     if not isinstance(sampling, Sampling):
         raise TypeError(f"{name} must be a jaxspec.Sampling; got {sampling!r}")
@@ -130,6 +88,8 @@ def _sample(
     filtered: bool,
     implementation: Implementation | None,
 ) -> Int[Array, ""]:
+    if split_rows.is_split(row.logits):
+        return split_rows.sample(Noise.of(key, position), row, implementation)
     return run(
         implementation,
         lambda: draw_rows(row, Noise.of(key, position)),

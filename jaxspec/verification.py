@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray, UInt32
 
-from jaxspec import checks, verifiers
+from jaxspec import checks, split_rows, verifiers
 from jaxspec.implementation import Implementation, run
 from jaxspec.pallas.lowering import Backend
 from jaxspec.pallas.rows import Rows
@@ -149,6 +149,8 @@ def _verify(
     implementation: Implementation | None,
 ) -> Verdict:
     noise, target, as_block = Noise.of(key, position), sources[0], verifier.method == "block"
+    if split_rows.is_split(target.logits):
+        return split_rows.verify(noise, tree, drafts, sources, verifier, implementation)
 
     def definition() -> Verdict:
         if tree is None and verifier.matches_samples:

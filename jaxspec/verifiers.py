@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec.drawing import all_probs, draw, draw_rows, row_probs
 from jaxspec.pallas.rows import Rows
 from jaxspec.rules.chain import PADDING, Odds, Verdict, stop_by_match, verify_by_ratio
 from jaxspec.rules.drafts import Drafts, Weights
@@ -13,7 +14,6 @@ from jaxspec.rules.methods import Verifier
 from jaxspec.rules.noise import Noise, Stream
 from jaxspec.rules.tree import Tree
 from jaxspec.rules.walks import Nodes, StoredRow, walk_by_match, walk_with_noise
-from jaxspec.sampling import all_probs, draw, draw_rows, row_probs
 
 
 def match_chain(noise: Noise, drafts: Drafts, target: Rows) -> Verdict:

@@ -14,6 +14,7 @@ from jaxspec.models.indexer import Indexer, IndexerConfig
 from jaxspec.models.llama import Llama
 from jaxspec.models.loading import load, load_config
 from jaxspec.models.rope import Rope
+from jaxspec.models.sharding import shard
 from jaxspec.models.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
@@ -39,4 +40,5 @@ __all__ = [
     "load_head",
     "load_tokenizer",
     "save_head",
+    "shard",
 ]

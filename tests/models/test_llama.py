@@ -51,7 +51,7 @@ def test_a_tree_is_read_as_each_path_would_be_and_compacts_to_one():
     model, tokens, logits = case("qwen3")
     _, cache = extend(model, model.init_cache(48), tokens[:5], 0)
     tree, path = Tree.from_parents([-1, 0, 0, 1, 2]), jnp.array([0, 2, 4, -1, -1])
-    branches = Branches(jnp.int32(0), tree.depths, tree.mask)
+    branches = Branches.of(tree)
     actual, cache = extend(
         model, cache, np.r_[tokens[5], 7, tokens[6], 7, tokens[7]], 5, branches=branches
     )

@@ -1,7 +1,7 @@
 """Runs a Pallas kernel as Triton or in the Pallas interpreter. Knows no particular kernel."""
 
 from jaxspec.pallas.lowering.intrinsics import Ref, exact_divide, iota, load, loop, publish, store
-from jaxspec.pallas.lowering.launcher import Backend, launch
+from jaxspec.pallas.lowering.launcher import Backend, ShardedOperandError, launch
 from jaxspec.pallas.lowering.program import Program, programs_in
 from jaxspec.pallas.lowering.syntax import LoweringError
 
@@ -10,6 +10,7 @@ __all__ = [
     "LoweringError",
     "Program",
     "Ref",
+    "ShardedOperandError",
     "exact_divide",
     "iota",
     "launch",

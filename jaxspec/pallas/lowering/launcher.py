@@ -11,9 +11,14 @@ from jax.custom_batching import custom_vmap
 from jax.experimental import pallas as pl
 from jax.extend.core import JaxprEqn
 
+from jaxspec.meshes import split_axes
 from jaxspec.pallas.lowering.program import BatchAxis, Program
 
 Backend = Literal["triton", "interpret"]
+
+
+class ShardedOperandError(ValueError):
+    """A launch is opaque to the partitioner, which would gather its operands on every device."""
 
 
 def launch(
@@ -36,6 +41,11 @@ def launch(
         num_warps: Warps in each program.
         num_stages: Depth of Triton's loop pipelining.
     """
+    if axes := next(filter(None, map(split_axes, jax.tree.leaves(inputs))), None):
+        raise ShardedOperandError(
+            f"a kernel would gather operands that may be split over the mesh axes {list(axes)}; "
+            "call it inside jax.shard_map with check_vma=False, or give generate the mesh"
+        )
     call = pl.pallas_call(
         kernel,
         out_shape=(out,),

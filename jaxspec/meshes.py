@@ -1,0 +1,55 @@
+"""Meshes of devices. An axis named "batch" splits sequences, and one named "model" a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+BATCH, MODEL = "batch", "model"
+
+
+def split_axes(array: Array) -> dict[str, int]:
+    """The sizes of the mesh axes along which the compiler may have split an array."""
+    mesh = jax.typeof(array).sharding.mesh
+    return {
+        name: size for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes
+    }
+
+
+def automatic(mesh: Mesh, batch_size: int) -> Mesh:
+    """The same devices, with the compiler choosing how intermediate values are split."""
+    if not isinstance(mesh, Mesh) or set(mesh.axis_names) - {BATCH, MODEL}:
+        raise ValueError(f'mesh must be a Mesh with axes "{BATCH}", "{MODEL}" or both; got {mesh}')
+    if batch_size % (size := mesh.shape.get(BATCH, 1)):
+        raise ValueError(f"the number of prompts must be a multiple of {size}; got {batch_size}")
+    devices = mesh.devices if mesh.axis_names[0] == BATCH else mesh.devices.T
+    return Mesh(devices.reshape(size, -1), (BATCH, MODEL), (AxisType.Auto,) * 2)
+
+
+def place(weights: list[Any], mesh: Mesh) -> list[Array]:
+    """Keeps each array's split along "model", and otherwise copies it to every device."""
+
+    def sharding_of(array: Any) -> NamedSharding:
+        spec = getattr(getattr(array, "sharding", None), "spec", ())
+        return NamedSharding(mesh, P(*(MODEL if axis == MODEL else None for axis in spec)))
+
+    return jax.device_put(weights, list(map(sharding_of, weights)))
+
+
+def over_batch[T](function: Callable[..., T], mesh: Mesh | None, *shared: Any) -> Callable[..., T]:
+    """Runs `function(*shared, *arguments)` on each device's part of the arguments' first axis."""
+
+    def run(*arguments: Any) -> T:
+        if mesh is None:
+            return function(*shared, *arguments)
+        specs = (P(),) * len(shared) + (P(BATCH),) * len(arguments)
+        manual = {name for name, size in mesh.shape.items() if name == BATCH or size == 1}
+        options: dict[str, Any] = {"mesh": mesh, "axis_names": manual, "check_vma": False}
+        return jax.shard_map(function, in_specs=specs, out_specs=P(BATCH), **options)(
+            *shared, *arguments
+        )
+
+    return run

@@ -1,0 +1,228 @@
+"""Sampling and verification where each device holds a part of the vocabulary.
+
+Every device surveys its own columns. They exchange a few numbers for each row, and for a draw
+one mass for each block of tokens.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
+
+from jaxspec.drawing import all_probs
+from jaxspec.implementation import Implementation, run
+from jaxspec.meshes import MODEL, split_axes
+from jaxspec.pallas.rows import Rows, block_ids
+from jaxspec.pallas.survey import survey
+from jaxspec.rules.chain import PADDING, Odds, Verdict, stop_by_match, verify_by_ratio
+from jaxspec.rules.distribution import scale_of, weigh
+from jaxspec.rules.drafts import Drafts, Weights
+from jaxspec.rules.filters import Ladder, find_cut
+from jaxspec.rules.indexing import take
+from jaxspec.rules.methods import Verifier
+from jaxspec.rules.noise import BLOCK, Noise, Stream
+from jaxspec.rules.tree import Tree
+from jaxspec.rules.walks import Nodes, walk_by_match, walk_with_noise
+from jaxspec.verifiers import stored_row
+
+_NO_ID = 2**31 - 1
+
+
+def is_split(logits: Array) -> bool:
+    """Whether the logits are on a mesh whose "model" axis can share out their columns."""
+    return (size := split_axes(logits).get(MODEL, 0)) > 0 and logits.shape[-1] % size == 0
+
+
+class _Row(NamedTuple):
+    """This device's columns of one row, with the statistics of all of it."""
+
+    logits: Float[Array, "rows columns"]
+    row: Int[Array, ""]
+    first_id: Int[Array, ""]
+    scale: Float[Array, ""]
+    peak: Float[Array, ""]
+    cut: Float[Array, ""]
+    total: Float[Array, ""]
+    argmax: Int[Array, ""]  # -1 unless greedy
+
+    @classmethod
+    def read(cls, source: Rows, row: Array) -> "_Row":
+        logits, sampling = source.logits, source.sampling
+        peaks, masses = (jnp.asarray(table)[row] for table in (source.peaks, source.masses))
+        first_id, scale = lax.axis_index(MODEL) * logits.shape[1], scale_of(sampling.temperature)
+        peak = lax.pmax(jnp.max(peaks), MODEL)
+
+        def total_from(cut: Array, term: Callable[[Array], Array]) -> Array:
+            wide = logits[row].astype(jnp.float32)
+            return lax.psum(jnp.sum(jnp.where(wide >= cut, term(wide), 0)), MODEL)
+
+        whole = lax.psum(jnp.sum(masses * weigh(peaks, peak, scale)), MODEL)
+        cut, total = find_cut(sampling, Ladder(logits.dtype, peak, peak - 8), whole, total_from)
+        ids = block_ids(jnp.argmax(peaks).astype(jnp.int32))
+        best = _first(take(logits, row, ids, fill=-math.inf) == peak, first_id + ids)
+        argmax = jnp.where(sampling.temperature == 0, best, PADDING)
+        return cls(logits, row, first_id, scale, peak, cut, total, argmax)
+
+    @property
+    def usable(self) -> Bool[Array, ""]:
+        return self.total > 0
+
+    def probs(self, ids: Array) -> Array:
+        """One id gets its probability on every device. Several get this device's share."""
+        columns = ids - self.first_id
+        logits = take(self.logits, self.row, columns, fill=-math.inf).astype(jnp.float32)
+        probs = jnp.minimum(weigh(logits, self.peak, self.scale, self.cut) / self.total, 1)
+        certain = (ids == self.argmax) & (logits == self.peak)
+        probs = jnp.where(self.usable & (self.argmax >= 0), certain, probs)
+        return probs if ids.ndim else lax.psum(probs, MODEL)
+
+
+def sample(noise: Noise, source: Rows, implementation: Implementation | None) -> Int[Array, ""]:
+    def on_device(noise: Noise, sources: list[Rows]) -> Array:
+        return _sample(noise, _surveyed(sources, implementation)[0], jnp.int32(0))
+
+    return _on_each_device(on_device, noise, [source], 1)
+
+
+def verify(
+    noise: Noise,
+    tree: Tree | None,
+    drafts: Drafts,
+    sources: list[Rows],
+    verifier: Verifier,
+    implementation: Implementation | None,
+) -> Verdict:
+    def on_device(others: tuple[Noise, Tree | None, Drafts], sources: list[Rows]) -> Verdict:
+        (noise, tree, drafts), sources = others, _surveyed(sources, implementation)
+        if tree is None:
+            return _verify_chain(noise, drafts, sources, verifier)
+        return _verify_tree(noise, Nodes(take, tree, drafts), sources, verifier)
+
+    return _on_each_device(on_device, (noise, tree, drafts), sources, 1 + _is_alike(drafts))
+
+
+def _verify_chain(noise: Noise, drafts: Drafts, sources: list[Rows], verifier: Verifier) -> Verdict:
+    rows, size = jnp.arange(len(sources[0].logits), dtype=jnp.int32), drafts.target_size
+    tokens, columns, known = drafts.read(take, rows)
+    if verifier.matches_samples:
+        samples = jax.vmap(lambda row: _sample(noise.ahead(row), sources[0], row))(rows)
+        stop = stop_by_match(tokens, known, samples)
+        return stop.verdict(tokens, samples[stop.row])
+    p, q = _readers(sources, drafts)
+
+    def judge(row: Array, token: Array, column: Array) -> tuple[Array, ...]:
+        return (own := p(row)).usable, own.probs(token), q(row).probs(column)
+
+    def draw_residual(row: Array, discount: Array, rival: Array) -> Array:
+        weights = drafts.excess(take, p(row).probs, q(row).probs, discount)
+        return _draw(weights, size, noise.ahead(row), Stream.RESAMPLE, rival)
+
+    return verify_by_ratio(
+        Odds(tokens, known, *jax.vmap(judge)(rows, tokens, columns)),
+        noise,
+        draw_residual,
+        lambda row: _draw(p(row).probs, size, noise.ahead(row), Stream.RESAMPLE),
+        block_size=len(rows) - 1 if verifier.method == "block" else None,
+    )
+
+
+def _verify_tree(noise: Noise, nodes: Nodes, sources: list[Rows], verifier: Verifier) -> Verdict:
+    rows, size = jnp.arange(len(sources[0].logits), dtype=jnp.int32), nodes.drafts.target_size
+    if verifier.matches_samples:
+        return walk_by_match(
+            nodes, lambda node: _sample(noise.ahead(nodes.depth(node)), sources[0], node), rows
+        )
+    readers = _readers(sources, nodes.drafts)
+    end = walk_with_noise(verifier, nodes, readers, noise, _total, rows)
+    noise = noise.ahead(nodes.depth(end.node))
+    token, fallback = (
+        _draw(weights, size, noise, Stream.RESAMPLE)
+        for weights in (end.weights, readers[0](end.node).probs)
+    )
+    return nodes.verdict(end.node, end.status, jnp.where(token == PADDING, fallback, token), rows)
+
+
+def _is_alike(drafts: Drafts) -> bool:
+    """Other draft columns cannot lie beside the target's, so every device holds them all."""
+    return drafts.columns is None and drafts.draft_size == drafts.target_size
+
+
+def _readers(sources: list[Rows], drafts: Drafts) -> list[Callable[[Array], Any]]:
+    readers: list[Any] = [functools.partial(_Row.read, source) for source in sources]
+    if len(sources) > 1 and not _is_alike(drafts):
+        readers[1] = functools.partial(stored_row, all_probs(sources[1]))
+    return readers
+
+
+def _on_each_device(
+    function: Callable[..., Any], others: Any, sources: list[Rows], num_split: int
+) -> Any:
+    splits = [P(None, MODEL if i < num_split else None) for i in range(len(sources))]
+    specs = P(), [Rows(split, P()) for split in splits]  # type: ignore[arg-type]
+    mesh = jax.typeof(sources[0].logits).sharding.mesh
+    if MODEL in mesh.explicit_axes:
+        sources = [
+            each._replace(logits=jax.reshard(each.logits, jax.NamedSharding(mesh, split)))
+            for each, split in zip(sources, splits, strict=True)
+        ]
+    manual = {name for name, size in mesh.shape.items() if name == MODEL or size == 1}
+    options: dict[str, Any] = {"axis_names": manual - set(mesh.manual_axes), "check_vma": False}
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=P(), **options)(
+        others, sources
+    )
+
+
+def _surveyed(sources: list[Rows], implementation: Implementation | None) -> list[Rows]:
+    def by_blocks(source: Rows) -> Rows:
+        wide = source.logits.astype(jnp.float32)
+        wide = jnp.pad(wide, ((0, 0), (0, -wide.shape[1] % BLOCK)), constant_values=-math.inf)
+        blocks = wide.reshape(len(wide), -1, BLOCK)
+        peaks = jnp.max(blocks, axis=2)
+        origins = jnp.where(peaks == -math.inf, 0, peaks)[..., None]
+        masses = jnp.sum(weigh(blocks, origins, scale_of(source.sampling.temperature)), axis=2)
+        return source._replace(peaks=peaks, masses=masses)
+
+    return run(
+        implementation,
+        lambda: list(map(by_blocks, sources)),
+        lambda backend: survey(sources, filtered=False, backend=backend),
+    )
+
+
+def _sample(noise: Noise, source: Rows, row: Array) -> Int[Array, ""]:
+    size = source.logits.shape[1] * lax.axis_size(MODEL)
+    return _draw(_Row.read(source, row).probs, size, noise, Stream.SAMPLE)
+
+
+def _total(weights: Weights, size: int) -> Float[Array, ""]:
+    width = -(-size // lax.axis_size(MODEL))
+    return lax.psum(jnp.sum(weights(lax.axis_index(MODEL) * width + jnp.arange(width))), MODEL)
+
+
+def _draw(
+    weights: Weights, size: int, noise: Noise, stream: Stream, rival: ArrayLike = 0
+) -> Int[Array, ""]:
+    """The races of `drawing.draw`. A block may lie across two devices."""
+    width, every = size // lax.axis_size(MODEL), jnp.arange(-(-size // BLOCK), dtype=jnp.int32)
+    own = lax.axis_index(MODEL) * width // BLOCK + jnp.arange(width // BLOCK + 2, dtype=jnp.int32)
+    masses = (
+        jnp.zeros(len(every), jnp.float32)
+        .at[own]
+        .set(weights(block_ids(own)).sum(axis=1), mode="drop")
+    )
+    scores = lax.psum(masses, MODEL) / noise.block_clocks(stream, every)
+    ids = block_ids(jnp.argmax(scores).astype(jnp.int32))
+    lanes = weights(ids) / noise.token_clocks(stream, ids % BLOCK)
+    token = _first(lanes == lax.pmax(jnp.max(lanes), MODEL), ids)
+    return jnp.where(jnp.max(scores) > rival, token, PADDING)
+
+
+def _first(found: Bool[Array, " n"], ids: Int[Array, " n"]) -> Int[Array, ""]:
+    return lax.pmin(jnp.min(jnp.where(found, ids, _NO_ID)), MODEL)
