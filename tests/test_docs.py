@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import jaxspec
 from tests.support import ROOT
 
 
@@ -10,9 +11,23 @@ def examples(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["decoding.md", "fp8.md", "indexer.md", "kernels.md", "verification.md"]
+    "name", ["decoding.md", "fp8.md", "indexer.md", "kernels.md", "models.md", "own-model.md", "verification.md"]
 )
 def test_examples_pass_their_own_assertions(name):
     source = examples(ROOT / "docs" / name)
     assert "assert" in source
     exec(compile(source, name, "exec"), {})
+
+
+@pytest.mark.hub
+def test_the_readmes_example():
+    names = {}
+    exec(compile(examples(ROOT / "README.md"), "README.md", "exec"), names)
+    assert "light" in names["tokenizer"].decode(names["result"].tokens)
+
+
+def test_the_reference_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    modules = jaxspec, jaxspec.fp8, jaxspec.models, jaxspec.training, jaxspec.diagnostics
+    names = [name for module in modules for name in module.__all__]
+    assert [name for name in names if not re.search(rf"`(jaxspec\.)?{name}\b", page)] == []
