@@ -1,6 +1,6 @@
 """Someone else's model, through an adapter. It needs an environment of its own, of 3 GB:
 
-uv run --no-project --with . --with gemma --with sentencepiece==0.2.1 examples/gemma_adapter.py
+uv run --no-project --with .,gemma,sentencepiece==0.2.1 --with "numpy<2.6" examples/gemma_adapter.py
 """
 
 from typing import Any
@@ -25,7 +25,9 @@ def forward(variables: Any, cache: Any, tokens: Array, start: Array) -> tuple[Ar
     cache = {name: layer | {"end_index": start[None]} for name, layer in cache.items()}
     positions = start + jnp.arange(len(tokens))[None]
     mask = jnp.arange(cache["layer_0"]["k"].shape[1]) <= positions[..., None]
-    out = gemma.apply(variables, tokens[None], positions=positions, cache=cache, attention_mask=mask)
+    out = gemma.apply(
+        variables, tokens[None], positions=positions, cache=cache, attention_mask=mask
+    )
     return out.logits[0], out.cache
 
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxspec import meshes
 from jaxspec.batching import Batch, Prompt, make_batch, start_one

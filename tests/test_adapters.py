@@ -10,7 +10,9 @@ class InLinen(linen.Module):
     @linen.compact
     def __call__(self, tokens):
         x = linen.Embed(5, 8)(tokens)
-        return linen.Dense(5)(x + linen.MultiHeadAttention(2)(x, mask=linen.make_causal_mask(tokens)))
+        return linen.Dense(5)(
+            x + linen.MultiHeadAttention(2)(x, mask=linen.make_causal_mask(tokens))
+        )
 
 
 class InNNX(nnx.Module):

@@ -11,7 +11,16 @@ def examples(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["decoding.md", "fp8.md", "indexer.md", "kernels.md", "models.md", "own-model.md", "verification.md"]
+    "name",
+    [
+        "decoding.md",
+        "fp8.md",
+        "indexer.md",
+        "kernels.md",
+        "models.md",
+        "own-model.md",
+        "verification.md",
+    ],
 )
 def test_examples_pass_their_own_assertions(name):
     source = examples(ROOT / "docs" / name)

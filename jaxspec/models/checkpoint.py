@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 from huggingface_hub import errors
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 Source = str | os.PathLike[str]
 Tensors = dict[str, Callable[[], np.ndarray]]

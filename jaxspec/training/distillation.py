@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
-from tqdm.auto import trange
+from tqdm import trange
 
 from jaxspec import checks
 from jaxspec.batching import Prompt

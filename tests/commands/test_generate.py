@@ -49,6 +49,12 @@ def test_a_trained_head_is_recognised_and_never_overwritten(command, capsys, tmp
     assert "config.json exists; choose another folder" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("prompt", ["", "café"])
+def test_empty_and_accented_prompts(command, prompt):
+    code, report, _ = command(prompt, "--json")
+    assert (code, len(json.loads(report)["tokens"])) == (0, 12)
+
+
 def test_the_seed_decides_the_sample(command):
     texts = [command("abc", "--temperature", "2", "--seed", seed)[1] for seed in "112"]
     assert texts[0] == texts[1] != texts[2]

@@ -32,6 +32,14 @@ def test_narrow_types(tmp_path, stored):
     assert models.load(folder).norm.scale.dtype == default
 
 
+def test_a_folder_of_symbolic_links_as_in_the_hubs_cache(tmp_path):
+    (folder := tmp_path / "snapshot").mkdir()
+    for path in (FIXTURES / "llama3").iterdir():
+        (folder / path.name).symlink_to(path)
+    (tmp_path / "link").symlink_to(folder)
+    assert_same_logits(tmp_path / "link", "llama3")
+
+
 def test_a_stored_head_is_used_although_the_config_ties_it(tmp_path):
     assert_same_logits(copy_of("qwen2", tmp_path / "model", tie_word_embeddings=True), "qwen2")
 

@@ -19,11 +19,11 @@ def test_greedy_text_equals_transformers(draft):
     drafter = (
         NGramDrafter() if draft == "ngram" else ModelDrafter(models.load(draft, dtype="float32"))
     )
-    for case in RECORD["cases"]:
-        options = {"max_new_tokens": 48, "sampling": Sampling(temperature=0.0)}
-        result = generate(jax.random.key(0), target, drafter, case["prompt_tokens"], **options)
-        assert result.tokens == case["tokens"]
-        assert result.num_accepted > 0
+    prompts = [case["prompt_tokens"] for case in RECORD["cases"]]
+    options = {"max_new_tokens": 48, "capacity": 112, "sampling": Sampling(temperature=0.0)}
+    results = generate(jax.random.key(0), target, drafter, prompts, **options)
+    assert [result.tokens for result in results] == [case["tokens"] for case in RECORD["cases"]]
+    assert min(result.num_accepted for result in results) > 0
 
 
 def test_the_tokenizer_equals_transformers():
