@@ -221,7 +221,12 @@ def _advance(
 
 
 def _loop(
-    structure: Any, options: dict[str, Any], weights: list[Array], num_steps: int, *start: Any
+    structure: Any,
+    options: dict[str, Any],
+    weights: list[Array],
+    num_steps: int,
+    state: Any,
+    tally: Any,
 ) -> tuple[State, _Tally]:
     """Takes `num_steps` steps on the device, or fewer if every sequence finishes."""
     target, drafter = jax.tree.unflatten(structure, weights)
@@ -249,4 +254,5 @@ def _loop(
         state, tally, steps_left = carry
         return *step(state, tally), steps_left - 1
 
-    return lax.while_loop(goes_on, take_step, (*start, num_steps))[:2]
+    state, tally, _ = lax.while_loop(goes_on, take_step, (state, tally, num_steps))
+    return state, tally

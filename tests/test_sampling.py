@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from jaxspec import Sampling, probabilities, sample
 from jaxspec.rules.noise import clock_from_bits, coin_from_bits
-from tests.checkpoints import FIXTURES
-from tests.support import assert_distributed, expected_probs, logits_of, trials
+from tests.support import ROOT, assert_distributed, expected_probs, logits_of, trials
 
 KEY = jax.random.key(0)
 NAN, INF = float("nan"), float("inf")
@@ -49,7 +48,7 @@ def test_probabilities_follow_the_definitions(dtype, seed, settings):
 
 
 def test_probabilities_equal_those_of_transformers_warpers():
-    recorded = np.load(FIXTURES / "warpers.npz")
+    recorded = np.load(ROOT / "tests/models/fixtures/warpers.npz")
     for (temperature, top_k, *shares), probs in zip(
         recorded["settings"], recorded["probs"], strict=True
     ):

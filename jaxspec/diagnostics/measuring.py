@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from jaxspec.batching import Batch, Prompt, make_batch, start_one
-from jaxspec.decoding import State, decode_step
+from jaxspec.decoding import Info, State, decode_step
 from jaxspec.diagnostics.reports import Report, Sweep, Times
 from jaxspec.implementation import Implementation
 from jaxspec.protocols import Branches, Draft, Drafter, Model
@@ -41,10 +41,11 @@ def diagnose(
     batch, capacity, _ = make_batch(
         key, target, prompts, max_new_tokens, sampling, None, None, None
     )
-    options = {"method": method, "implementation": implementation}
+    options: dict[str, Any] = {"method": method, "implementation": implementation}
     state, models = _start(target, drafter, batch, capacity), (target, drafter)
 
-    step, infos = _Timed(functools.partial(_step, **options), models), []
+    step = _Timed(functools.partial(_step, **options), models)
+    infos: list[Info] = []
     after = jax.tree.map(jnp.copy, state)
     while not infos or not np.all(after.finish):
         after, info = step(after)
@@ -86,9 +87,11 @@ class _Timed:
         self.seconds: list[float] = []
 
         def batched(weights: list[Array], *arguments: Any) -> Any:
-            return jax.vmap(functools.partial(function, structure.unflatten(weights)))(*arguments)
+            own = jax.tree.unflatten(structure, weights)
+            return jax.vmap(functools.partial(function, own))(*arguments)
 
-        self.function, self.compiled = jax.jit(batched, donate_argnums=1), None
+        self.function = jax.jit(batched, donate_argnums=1)
+        self.compiled: Any = None
 
     def __call__(self, *arguments: Any) -> Any:
         compiled = self.compiled or self.function.lower(self.weights, *arguments).compile()

@@ -32,9 +32,8 @@ class Report:
     @property
     def mean_accepted_length(self) -> float:
         """Tokens per target call."""
-        return float(
-            self.steps.num_emitted.sum() / max(np.count_nonzero(self.steps.num_emitted), 1)
-        )
+        emitted = np.asarray(self.steps.num_emitted)
+        return int(emitted.sum()) / max(int(np.count_nonzero(emitted)), 1)
 
     @property
     def break_even(self) -> float:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 from huggingface_hub import errors
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 Source = str | os.PathLike[str]
 Tensors = dict[str, Callable[[], np.ndarray]]

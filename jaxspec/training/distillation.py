@@ -61,7 +61,8 @@ def distil(
     if missing := set(head.taps) - corpus.states.keys():
         raise ValueError(f"the corpus lacks the head's taps {sorted(missing)}")
     graph, original, *fixed = nnx.split(head, _TRAINED, ...)
-    weights, lexicon = _as_float32((original, target.lexicon))
+    weights: Any = _as_float32(original)
+    lexicon = _as_float32(target.lexicon)
     # The target's channels differ in size a thousandfold, so `fc` learns on standardised ones.
     scales = [_scale_of(corpus, tap) if hasattr(head, "fc") else np.float32(1) for tap in head.taps]
     ids, random = (

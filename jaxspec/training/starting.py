@@ -38,9 +38,10 @@ def by_frequency(corpus: Corpus, vocab_size: int) -> Int[np.ndarray, " vocab"]:
 def new_head(key: PRNGKeyArray, kind: str, target: LanguageModel, corpus: Corpus) -> Head:
     """Has random weights. EAGLE-3 gets the target's output layer for the commonest tokens."""
     taps, config, rngs = taps_for(kind, target), target.config, nnx.Rngs(key)
+    if isinstance(target, DeepseekV4):  # rounding to FP8 has no gradient
+        return DeepseekMTP(dataclasses.replace(config, fp8=False), dtype=target.dtype, rngs=rngs)
     if kind == "mtp":
-        family = DeepseekMTP if isinstance(target, DeepseekV4) else MTP
-        return family(config, dtype=target.dtype, rngs=rngs)
+        return MTP(config, dtype=target.dtype, rngs=rngs)
     ids = by_frequency(corpus, target.vocab_size)
     plain = dataclasses.replace(
         config, qkv_bias=False, output_bias=False, mlp_bias=False, tied_embeddings=False
