@@ -80,7 +80,7 @@ def record(
         target,
     )
     recorder = _Recorder(taps, tuple(each.shape[1:] for each in features))
-    padded, keys = pad_rows(rows, lengths.max()), jax.random.split(key, len(rows))
+    padded, keys = pad_rows(rows, int(lengths.max())), jax.random.split(key, len(rows))
     size, parts = min(checks.count("batch_size", batch_size, 1), len(rows)), []
 
     total = int(np.sum(length - lengths))
