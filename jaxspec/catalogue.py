@@ -27,7 +27,7 @@ from jaxspec.pallas.lowering import Program, programs_in
 from jaxspec.pallas.planning import assume_batch
 from jaxspec.sparse.grouped import grouped_matmul
 
-_VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 64
+_VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 32_000, 8_000, 4, 256
 
 # Each takes a key and `implementation=`. They are only ever traced, so their arrays are never made.
 Example = Callable[..., Any]
@@ -48,7 +48,7 @@ def _verify(draft_size: int | None, key: Array, **options: Any) -> Any:
 
 def _verify_tree(sampled: bool, key: Array, **options: Any) -> Any:
     tree = Tree.from_parents((jnp.arange(16) - 1) // 2, sampled)
-    logits = jnp.zeros((16, _DRAFT_VOCAB), jnp.bfloat16)
+    logits = jnp.zeros((16, _VOCAB), jnp.bfloat16)
     return verify(key, jnp.arange(15), logits, logits if sampled else None, tree=tree, **options)
 
 

@@ -37,6 +37,7 @@ def sample(
         The token, or -1 if the row holds NaN, +inf or no finite logit.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> int(sample(jax.random.key(0), jnp.array([0.0, 2.0, 1.0]), Sampling(top_k=1)))
         1
     """
@@ -56,6 +57,7 @@ def probabilities(
     """The distribution that `sample` and `verify` draw from; all NaN if there is none.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> probabilities(jnp.array([2.0, 1.0, 2.0]), Sampling(top_k=1))
         Array([0.5, 0. , 0.5], dtype=float32)
     """

@@ -50,6 +50,12 @@ def implementation(request, monkeypatch):
     return request.param
 
 
+def pytest_collection_modifyitems(items):
+    # Each file goes to one worker, so the longest start first.
+    longest = "test_targets", "test_verification", "test_tree_verification", "test_notebooks"
+    items.sort(key=lambda item: (*longest, item.path.stem).index(item.path.stem))
+
+
 def pytest_runtest_setup(item):
     tiny = not (HAS_GPU or item.get_closest_marker("hub"))
     jax.config.update("jax_disable_most_optimizations", tiny)

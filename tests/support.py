@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,10 @@ def assert_distributed(samples, probs):
     counts, expected = (np.bincount(bins, values)[np.unique(bins)] for values in (counts, expected))
     if len(counts) > 1:
         assert scipy.stats.chisquare(counts, expected).pvalue > 1e-5, (counts, expected)
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def python(*arguments, **environment):

@@ -29,6 +29,7 @@ def assert_exact(implementation, target, drafter, **settings):
 
 class TestWholeTextsHaveTheTargetsDistribution:
     @pytest.mark.parametrize("settings", [{"temperature": 1.3}, {"temperature": 0.8, "top_p": 0.8}])
+    @pytest.mark.parametrize("implementation", ["xla", "triton"], indirect=True)
     def test_with_a_sampled_drafter(self, implementation, settings):
         drafter = ModelDrafter(Trigram.random(1), 2)
         assert_exact(implementation, Trigram.random(0), drafter, **settings)

@@ -3,11 +3,7 @@ import re
 import pytest
 
 import jaxspec
-from tests.support import ROOT
-
-
-def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+from tests.support import ROOT, examples
 
 
 @pytest.mark.parametrize(
@@ -26,13 +22,6 @@ def test_examples_pass_their_own_assertions(name):
     source = examples(ROOT / "docs" / name)
     assert "assert" in source
     exec(compile(source, name, "exec"), {})
-
-
-@pytest.mark.hub
-def test_the_readmes_example():
-    names = {}
-    exec(compile(examples(ROOT / "README.md"), "README.md", "exec"), names)
-    assert "light" in names["tokenizer"].decode(names["result"].tokens)
 
 
 def test_the_reference_has_every_public_name():

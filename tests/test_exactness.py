@@ -181,23 +181,28 @@ def test_the_runs_add_up_to_the_targets_distribution(method, parents):
         )
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.vmap, in_axes=(None, None, None, 0, 0, 0, 0))
+def verify_runs(method, implementation, tree, tokens, p, q, coins):
+    options = {"tree": tree, "method": method, "implementation": implementation}
+    q = q[:-1] if tree is None else q
+    return verify_probs(tokens, p, q, coins=coins[:-1], final_coin=coins[-1], **options)
+
+
 @each_verifier
 def test_every_run_is_followed(implementation, method, parents):
     found = enumerate_runs(method, parents)
-    found = found[:: len(found) // 10] if is_emulated(implementation) else found
+    # Sizes are rounded, so that cases share their compiled code.
+    size = 10 if is_emulated(implementation) else -(-len(found) // 4096) * 4096
+    found = [found[i * len(found) // size] for i in range(size)]
     _, emitted, tokens, *arrays = zip(*found, strict=True)
     p, q, boxes = (np.array(array, np.float32) for array in arrays)
     tree = None if list(parents) == CHAIN else Tree.from_parents(parents, sampled=True)
 
-    @jax.jit
-    @jax.vmap
-    def run(tokens, p, q, coins):
-        options = {"tree": tree, "method": method, "implementation": implementation}
-        q = q[:-1] if tree is None else q
-        return verify_probs(tokens, p, q, coins=coins[:-1], final_coin=coins[-1], **options)
-
     for corner in ([0.999, 0.001], [0.001, 0.999]):
-        verdicts = run(np.array(tokens), p, q, boxes @ np.float32(corner))
+        verdicts = verify_runs(
+            method, implementation, tree, np.array(tokens), p, q, boxes @ np.float32(corner)
+        )
         assert [tuple(row[row >= 0]) for row in np.array(verdicts.tokens)] == list(emitted)
         assert not verdicts.status.any()
 

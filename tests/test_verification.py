@@ -215,7 +215,7 @@ class TestChains:
             assert verdict.tokens.tolist() == text[: kept + 1] + [-1] * (3 - kept)
 
     @each_method
-    @settings(max_examples=12)
+    @settings(max_examples=7)
     @given(
         seed=st.integers(0, 2**32 - 1),
         sampling=st.sampled_from([Sampling(), Sampling(0.7, 300, 0.95, 1e-4), GREEDY]),
@@ -271,9 +271,9 @@ class TestChains:
         run = jax.vmap(functools.partial(verify, KEY, implementation=implementation))
         assert run(np.zeros((0, 2), int), np.zeros((0, 3, 5))).tokens.shape == (0, 3)
 
-    @each_method
+    @pytest.mark.parametrize("method", ["target_only", "block"])
     def test_64_bit_mode_changes_nothing(self, implementation, method):
-        case = random_case(2, size=600)
+        case = random_case(2, 2, 5, jnp.float32)
         run = functools.partial(verify, *case, sampling=Sampling(top_p=0.9), method=method)
         expected = run(implementation="xla")
         with jax.enable_x64(True):

@@ -8,6 +8,7 @@ import pytest
 from jaxspec import ModelDrafter, NGramDrafter, Sampling, generate, models
 from jaxspec.commands.generate import DEFAULT_DRAFT
 from tests.checkpoints import FIXTURES
+from tests.support import ROOT, examples
 
 pytestmark = pytest.mark.hub
 RECORD = json.loads((FIXTURES / "smollm2_greedy.json").read_text())
@@ -19,11 +20,17 @@ def test_greedy_text_equals_transformers(draft):
     drafter = (
         NGramDrafter() if draft == "ngram" else ModelDrafter(models.load(draft, dtype="float32"))
     )
-    prompts = [case["prompt_tokens"] for case in RECORD["cases"]]
-    options = {"max_new_tokens": 48, "capacity": 112, "sampling": Sampling(temperature=0.0)}
-    results = generate(jax.random.key(0), target, drafter, prompts, **options)
-    assert [result.tokens for result in results] == [case["tokens"] for case in RECORD["cases"]]
-    assert min(result.num_accepted for result in results) > 0
+    for case in RECORD["cases"]:
+        options = {"max_new_tokens": 48, "sampling": Sampling(temperature=0.0)}
+        result = generate(jax.random.key(0), target, drafter, case["prompt_tokens"], **options)
+        assert result.tokens == case["tokens"]
+        assert result.num_accepted > 0
+
+
+def test_the_readmes_example():
+    names = {}
+    exec(compile(examples(ROOT / "README.md"), "README.md", "exec"), names)
+    assert "light" in names["tokenizer"].decode(names["result"].tokens)
 
 
 def test_the_tokenizer_equals_transformers():

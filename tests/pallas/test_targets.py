@@ -24,17 +24,31 @@ def test_the_catalogue_reaches_every_kernel():
     assert kernels - {"add_one"} == {program.name for _, program in programs("sm_90")}
 
 
+# One process serves every chip, so that the kernels that they share are traced once.
 INSPECT = """
-import json, sys
+import gc, json, sys
 from jaxspec.__main__ import main
 from jaxspec.catalogue import programs
 
-assert main(["doctor", "--compile", sys.argv[1]]) == 0
-kernels = {program: program.compile(sys.argv[1]) for _, program in programs(sys.argv[1])}
-(scores,) = [kernel for program, kernel in kernels.items() if program.name == "score_keys"]
-shared = max(kernel.metadata.shared for kernel in kernels.values())
-print(json.dumps([shared, scores.asm.get("ptx") or scores.asm["amdgcn"]]))
+gc.set_threshold(200_000)
+assert main(["doctor", "--compile", *sys.argv[1:]]) == 0
+found = {}
+for chip in sys.argv[1:]:
+    kernels = {program: program.compile(chip) for _, program in programs(chip)}
+    (scores,) = [kernel for program, kernel in kernels.items() if program.name == "score_keys"]
+    shared = max(kernel.metadata.shared for kernel in kernels.values())
+    found[chip] = shared, scores.asm.get("ptx") or scores.asm["amdgcn"]
+print(json.dumps(found))
 """
+
+
+@pytest.fixture(scope="module")
+def compiled(request):
+    calls = [item.callspec.params for item in request.session.items if hasattr(item, "callspec")]
+    chips = [params["architecture"] for params in calls if "shared_kib" in params]
+    result = python("-c", INSPECT, *chips, JAX_PLATFORMS="cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize(
@@ -48,10 +62,8 @@ print(json.dumps([shared, scores.asm.get("ptx") or scores.asm["amdgcn"]]))
         ("gfx950", 160, r"v_mfma.*(f8f6f4|fp8)"),
     ],
 )
-def test_every_kernel_compiles_and_fits(architecture, shared_kib, matrix_instruction):
-    result = python("-c", INSPECT, architecture, JAX_PLATFORMS="cpu")
-    assert result.returncode == 0, result.stdout + result.stderr
-    shared, assembly = json.loads(result.stdout.splitlines()[-1])
+def test_every_kernel_compiles_and_fits(compiled, architecture, shared_kib, matrix_instruction):
+    shared, assembly = compiled[architecture]
     assert shared <= 1024 * shared_kib
     assert re.search(matrix_instruction, assembly)
 
