@@ -88,8 +88,9 @@ def _select_scores(
     candidates = Ranks.read(lambda places: ranks_at(position_of(places)), size)
     if bracket is None:
         bracket = candidates.span()
-    else:  # k scores are at least as good as the worst chosen group
-        bracket = span._replace(low=bracket.low, from_low=candidates.count_from(bracket.low))
+    else:  # with k groups, k scores are at least as good as the worst; with fewer, any may count
+        low = jnp.where(bracket.from_low >= k, bracket.low, 1)
+        bracket = span._replace(low=low, from_low=candidates.count_from(low))
     _write_best(out[0], candidates, candidates.narrow(bracket, k), position_of)
     if pages is not None:
         publish(out[0])

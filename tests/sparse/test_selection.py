@@ -58,6 +58,15 @@ def test_a_stable_sort_agrees(implementation, size, k, seed):
     ]
 
 
+def test_short_rows_and_rows_of_few_numbers_in_a_long_table(implementation):
+    scores = np.random.default_rng(0).normal(size=(3, 9001)).astype(np.float32)
+    scores[2, 400:] = NAN
+    for lengths in [301, 700, 9001], [300, 1197, 0]:
+        indices = top_k_indices(scores, lengths, 300, implementation=implementation)
+        rows = zip(scores, lengths, strict=True)
+        assert indices.tolist() == [expected_top_k(*row, 300) for row in rows]
+
+
 def test_positions_become_slots_and_padding_stays_padding(implementation, fp8_dtype):
     scales = np.full((6, 64), NAN, np.float32)
     scales[5, 1] = scales[2, 1] = 1
