@@ -50,7 +50,13 @@ def implementation(request, monkeypatch):
     return request.param
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # These take long to compile, and "triton" runs the same cases on the same kernels.
+    for item in items:
+        verifies = item.path.stem.endswith(("verification", "exactness"))
+        if verifies and "interpret" in item.name and "every_implementation" not in item.name:
+            item.add_marker("slow")
     # Each file goes to one worker, so the longest start first.
     longest = "test_targets", "test_verification", "test_tree_verification", "test_notebooks"
     items.sort(key=lambda item: (*longest, item.path.stem).index(item.path.stem))
