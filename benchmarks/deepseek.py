@@ -10,7 +10,8 @@ from flax import nnx
 from jax import Array
 
 from benchmarks.contest import Call, Contest, Entry
-from benchmarks.sparse import agreement, normal
+from benchmarks.sparse import agreement
+from benchmarks.synthetic import normal, random_weights
 from jaxspec import models
 
 BATCH, TOKENS = 16, 4
@@ -18,24 +19,10 @@ BATCH, TOKENS = 16, 4
 CONFIG = models.DeepseekV4Config((0, 4, 128), (0,), vocab_size=32_000, num_experts=16)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def noise(seed: int, shape: tuple[int, ...], dtype: Any, spread: float, mean: float) -> Array:
-    return (mean + spread * normal(seed, shape)).astype(dtype)
-
-
-def random_weights(shapes: Any) -> list[Array]:
-    def draw(seed: int, leaf: Any) -> Array:
-        if leaf.dtype == jnp.int32:
-            return jnp.arange(leaf.size).reshape(leaf.shape) % CONFIG.num_experts
-        return noise(seed, leaf.shape, leaf.dtype, 0.02, float(leaf.ndim == 1))
-
-    return [draw(*each) for each in enumerate(jax.tree.leaves(shapes))]
-
-
 def random_cache(shapes: Any) -> Any:
     def draw(leaf: Any) -> Array:
         spread, mean = (1.0, 0.0) if leaf.dtype.itemsize == 1 else (0.1, 1.0)
-        return noise(0, leaf.shape, leaf.dtype, spread, mean)
+        return normal(0, leaf.shape, leaf.dtype, spread, mean)
 
     return jax.tree.map(draw, shapes)
 
@@ -67,7 +54,7 @@ def contest(build: Callable[..., Any], inputs: Array, context: int) -> Contest:
         )
         for name, how in (("jaxspec", "triton"), ("xla", "xla"))
     }
-    weights = random_weights(shapes["xla"])
+    weights = random_weights(shapes["xla"], CONFIG.num_experts)
     for name, shape in shapes.items():
         calls[name], memory = stepper(jax.tree.structure(shape).unflatten(weights), inputs, context)
         figures[f"{name}_scratch_bytes"] = memory.temp_size_in_bytes

@@ -12,15 +12,11 @@ from jax import Array
 
 import jaxspec
 from benchmarks.contest import Call, Contest, Entry, installed
+from benchmarks.synthetic import normal
 
 HEADS, WIDTH, PAGE, K = 64, 128, 64, 512
 FP8 = jaxspec.fp8.resolve().dtype
 DECODE_SHAPES = (1, 1, 2**15), (8, 2, 2**15), (64, 1, 2**15), (64, 2, 2**15), (16, 2, 2**18)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def normal(seed: int, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
-    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
 
 
 def to_torch(array: Any) -> torch.Tensor:

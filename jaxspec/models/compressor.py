@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.layers import linear, norm
+from jaxspec.models.layers import Linear, norm
 
 # Runs of this length are pooled with the run before them, and have an indexer.
 SHORT_RUN = 4
@@ -26,8 +26,8 @@ class Compressor(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.ratio, self.span = ratio, ratio * (runs := 2 if ratio == SHORT_RUN else 1)
-        self.kv_proj = linear(hidden_size, runs * width, False, dtype, rngs)
-        self.gate_proj = linear(hidden_size, runs * width, False, dtype, rngs)
+        self.kv_proj = Linear(hidden_size, runs * width, False, dtype, rngs)
+        self.gate_proj = Linear(hidden_size, runs * width, False, dtype, rngs)
         self.position_bias = nnx.Param(jnp.zeros((ratio, runs * width), jnp.float32))
         self.kv_norm = norm(width, epsilon, dtype, rngs)
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jaxspec.models.config import LlamaConfig
-from jaxspec.models.layers import linear, norm, precision_for
+from jaxspec.models.layers import Linear, norm, precision_for
 from jaxspec.protocols import Branches
 
 
@@ -62,17 +62,17 @@ class Attention(nnx.Module):
     def __init__(self, config: LlamaConfig, inputs: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.config = config
         width, kv_width = (n * config.head_dim for n in (config.num_heads, config.num_kv_heads))
-        self.q_proj = linear(inputs, width, config.qkv_bias, dtype, rngs)
-        self.k_proj = linear(inputs, kv_width, config.qkv_bias, dtype, rngs)
-        self.v_proj = linear(inputs, kv_width, config.qkv_bias, dtype, rngs)
-        self.o_proj = linear(width, config.hidden_size, config.output_bias, dtype, rngs)
+        self.q_proj = Linear(inputs, width, config.qkv_bias, dtype, rngs)
+        self.k_proj = Linear(inputs, kv_width, config.qkv_bias, dtype, rngs)
+        self.v_proj = Linear(inputs, kv_width, config.qkv_bias, dtype, rngs)
+        self.o_proj = Linear(width, config.hidden_size, config.output_bias, dtype, rngs)
         if config.qk_norm:
             self.q_norm = norm(config.head_dim, config.norm_epsilon, dtype, rngs)
             self.k_norm = norm(config.head_dim, config.norm_epsilon, dtype, rngs)
 
     def init_cache(self, capacity: int) -> LayerCache:
         shape = self.config.num_kv_heads, capacity, self.config.head_dim
-        return LayerCache(*(jnp.zeros(shape, self.k_proj.kernel.dtype) for _ in range(2)))
+        return LayerCache(*(jnp.zeros(shape, self.k_proj.weight.dtype) for _ in range(2)))
 
     def write(self, x: Float[Array, "T inputs"], cache: LayerCache, layout: Layout) -> LayerCache:
         k, v = (self._heads(projection(x)) for projection in (self.k_proj, self.v_proj))
@@ -108,9 +108,9 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj = linear(hidden, inner, config.mlp_bias, dtype, rngs)
-        self.up_proj = linear(hidden, inner, config.mlp_bias, dtype, rngs)
-        self.down_proj = linear(inner, hidden, config.mlp_bias, dtype, rngs)
+        self.gate_proj = Linear(hidden, inner, config.mlp_bias, dtype, rngs)
+        self.up_proj = Linear(hidden, inner, config.mlp_bias, dtype, rngs)
+        self.down_proj = Linear(inner, hidden, config.mlp_bias, dtype, rngs)
 
     def __call__(self, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from jaxspec import checks
 from jaxspec.implementation import Implementation
 from jaxspec.models.compressor import SHORT_RUN, Compressor
-from jaxspec.models.layers import linear
+from jaxspec.models.layers import Linear
 from jaxspec.models.rope import Rope
 from jaxspec.rules.rotation import Convention, IndexRope
 from jaxspec.sparse.cache import IndexCache
@@ -69,16 +69,16 @@ class Indexer(nnx.Module):
         self, config: IndexerConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
     ) -> None:
         self.config = config
-        self.q_proj = linear(
+        self.q_proj = Linear(
             config.latent_size, config.num_heads * config.head_dim, False, dtype, rngs
         )
-        self.weights_proj = linear(config.hidden_size, config.num_heads, False, dtype, rngs)
+        self.weights_proj = Linear(config.hidden_size, config.num_heads, False, dtype, rngs)
         if config.variant == "v4":
             self.compressor = Compressor(
                 config.hidden_size, config.head_dim, SHORT_RUN, config.norm_epsilon, dtype, rngs
             )
         else:
-            self.k_proj = linear(config.hidden_size, config.head_dim, False, dtype, rngs)
+            self.k_proj = Linear(config.hidden_size, config.head_dim, False, dtype, rngs)
             self.k_norm = nnx.LayerNorm(
                 config.head_dim,
                 epsilon=config.norm_epsilon,
@@ -125,7 +125,7 @@ class Indexer(nnx.Module):
             max(-(-num_keys // PAGE_SIZE), 1),
             PAGE_SIZE,
             config.head_dim,
-            dtype=dtype if config.fp8 else self.q_proj.kernel.dtype,
+            dtype=dtype if config.fp8 else self.q_proj.weight.dtype,
             hadamard=config.fp8,  # it only spreads the rounding error
         )
         max_rollback = checks.count("max_rollback", max_rollback, 0)

@@ -10,25 +10,25 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
 from jaxspec import checks
-from jaxspec.models.layers import linear, norm, precision_for
+from jaxspec.models.layers import Linear, norm, project
 
 
 class Lexicon(NamedTuple):
     """A model's way from tokens to vectors and back, which its draft heads borrow."""
 
     embedding: Float[Array, "vocab hidden"]
-    head: Float[Array, "hidden vocab"] | None  # None when tied to the embedding
+    head: Float[Array, "vocab hidden"] | None  # None when tied to the embedding
 
     def embed(self, tokens: Int[Array, " T"]) -> Float[Array, "T hidden"]:
         # A drafter can be handed an id from the target's padding.
         return self.embedding.at[tokens].get(mode="clip", wrap_negative_indices=False)
 
-    def logits(self, x: Float[Array, "T hidden"]) -> Float[Array, "T vocab"]:
-        head = self.embedding.T if self.head is None else self.head
-        return jnp.matmul(x, head, precision=precision_for(x.dtype))
+    @property
+    def output_weight(self) -> Float[Array, "vocab hidden"]:
+        return self.embedding if self.head is None else self.head
 
-    def columns(self, ids: Int[Array, " n"]) -> Float[Array, "hidden n"]:
-        return self.embedding[ids].T if self.head is None else self.head[:, ids]
+    def logits(self, x: Float[Array, "T hidden"]) -> Float[Array, "T vocab"]:
+        return project(x, self.output_weight)
 
 
 class LanguageModel(nnx.Module):
@@ -43,7 +43,7 @@ class LanguageModel(nnx.Module):
         )
         self.norm = norm(config.hidden_size, config.norm_epsilon, dtype, rngs)
         if not config.tied_embeddings:
-            self.lm_head = linear(config.hidden_size, config.vocab_size, False, dtype, rngs)
+            self.lm_head = Linear(config.hidden_size, config.vocab_size, False, dtype, rngs)
 
     @property
     def vocab_size(self) -> int:
@@ -67,7 +67,7 @@ class LanguageModel(nnx.Module):
 
     @property
     def lexicon(self) -> Lexicon:
-        head = None if self.config.tied_embeddings else self.lm_head.kernel[...]
+        head = None if self.config.tied_embeddings else self.lm_head.weight[...]
         return Lexicon(self.embed_tokens.embedding[...], head)
 
     def __call__(self, tokens: Int[ArrayLike, " T"] | Sequence[int]) -> Float[Array, "T vocab"]:

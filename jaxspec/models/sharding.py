@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec as P
 from jaxspec.meshes import MODEL
 from jaxspec.models.llama import Llama
 
-_BY_OUTPUT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head"}
-_BY_INPUT = {"o_proj", "down_proj", "embed_tokens"}
+_BY_OUTPUT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head", "embed_tokens"}
+_BY_INPUT = {"o_proj", "down_proj"}
 
 
 def shard(model: Llama, mesh: Mesh) -> Llama:
@@ -27,9 +27,9 @@ def shard(model: Llama, mesh: Mesh) -> Llama:
     def place(path: tuple[Any, ...], array: Array) -> Array:
         names, spec = set(jax.tree_util.keystr(path, simple=True, separator=" ").split()), P()
         if names & _BY_OUTPUT:
-            spec = P(*[None] * (array.ndim - 1), MODEL)
-        elif names & _BY_INPUT and array.ndim == 2:
             spec = P(MODEL)
+        elif names & _BY_INPUT and array.ndim == 2:
+            spec = P(None, MODEL)
         return jax.device_put(array, NamedSharding(mesh, spec))
 
     return jax.tree.map_with_path(place, model)

@@ -23,39 +23,35 @@ def filled[T: nnx.Module](
     for name, read in tensors.items():
         if name.endswith("rotary_emb.inv_freq"):  # older checkpoints store this constant
             continue
-        if (place := unfilled.pop(rename(name), None)) is None:
+        if (variable := unfilled.pop(rename(name), None)) is None:
             raise CheckpointError(f"tensor {name} has no place in the model that the config gives")
-        variable, transposed = place
-        tensor, expected = read(), variable.shape[::-1] if transposed else variable.shape
+        tensor, expected = read(), variable.shape
         is_float = jnp.issubdtype(tensor.dtype, jnp.floating) and tensor.dtype.itemsize > 1
         if is_float != jnp.issubdtype(variable.dtype, jnp.floating):
             raise CheckpointError(f"tensor {name} has the unsupported type {tensor.dtype}")
         if tensor.shape != expected:
             raise CheckpointError(f"tensor {name} must have shape {expected}; got {tensor.shape}")
-        value = jnp.asarray(tensor)
-        variable.set_value((value.T if transposed else value).astype(variable.dtype))
+        variable.set_value(jnp.asarray(tensor).astype(variable.dtype))
     if unfilled:
         raise CheckpointError(f"the checkpoint lacks tensor {min(unfilled)}")
     return module
 
 
 def tensors_of(module: nnx.Module) -> dict[str, np.ndarray]:
-    """Named and laid out as PyTorch would have them."""
+    """Named as PyTorch would have them."""
     tensors = {}
-    for name, (variable, transposed) in _named_variables(module).items():
+    for name, variable in _named_variables(module).items():
         value = np.asarray(variable[...])
-        value = value.astype(np.int64) if value.dtype == np.int32 else value
-        tensors[name] = np.ascontiguousarray(value.T if transposed else value)
+        tensors[name] = value.astype(np.int64 if value.dtype == np.int32 else value.dtype, "C")
     return tensors
 
 
-def _named_variables(module: nnx.Module) -> dict[str, tuple[Any, bool]]:
-    """Flax keeps matrices as [in, out], which is also much the faster on a CPU."""
+def _named_variables(module: nnx.Module) -> dict[str, Any]:
     nodes, named = dict(nnx.iter_graph(module)), {}
     for path, node in nodes.items():
         if isinstance(node, nnx.Variable):
             *owner, name = path
-            is_weight = isinstance(nodes[path[:-1]], nnx.Linear | nnx.RMSNorm | nnx.Embed)
-            label = "weight" if is_weight and name != "bias" else name
-            named[".".join(map(str, [*owner, label]))] = node, name == "kernel"
+            is_weight = isinstance(nodes[path[:-1]], nnx.RMSNorm | nnx.Embed)
+            label = "weight" if is_weight else name
+            named[".".join(map(str, [*owner, label]))] = node
     return named

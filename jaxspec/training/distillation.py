@@ -84,14 +84,18 @@ def distil(
         bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
 
     if hasattr(head, "fc"):
-        weights["fc"]["kernel"][...] /= np.concatenate(scales)[:, None]
+        weights["fc"]["weight"][...] /= np.concatenate(scales)
     return nnx.merge(
         graph, jax.tree.map(lambda x, old: x.astype(old.dtype), weights, original), *fixed
     )
 
 
 def _optimizer(rate: Array | float) -> optax.GradientTransformation:
-    return optax.contrib.muon(rate, weight_decay=0.1, ns_steps=4)
+    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+    axes = functools.partial(jax.tree.map, lambda weight: matrix if weight.ndim == 2 else None)
+    return optax.contrib.muon(
+        rate, weight_decay=0.1, ns_steps=4, muon_weight_dimension_numbers=axes
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -115,7 +119,7 @@ def _loss(
     columns: Array,
 ) -> Float[Array, ""]:
     rehearse: Any = rehearse_blocks if isinstance(head, DFlash) else rehearse_steps
-    output_layer = lexicon.columns(columns)
+    output_layer = lexicon.output_weight[columns].T
 
     def one_text(key: Array, text: Any) -> tuple[Array, Array]:
         features = [text.states[tap] / scale for tap, scale in zip(head.taps, scales, strict=True)]

@@ -32,7 +32,7 @@ def recorded(variant, fp8=False):
         matrices = {"wq_b": layer.q_proj, "weights_proj": layer.weights_proj, "wk": layer.k_proj}
         others = {"k_norm.weight": layer.k_norm.scale, "k_norm.bias": layer.k_norm.bias}
     for name, module in matrices.items():
-        module.kernel[...] = arrays[f"{name}.weight"].T
+        module.weight[...] = arrays[f"{name}.weight"]
     for name, parameter in others.items():
         parameter[...] = arrays[name]
     return layer, arrays["x"], arrays["latent"], as_sets(arrays["selected"])

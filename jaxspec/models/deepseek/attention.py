@@ -14,7 +14,7 @@ from jaxspec.implementation import Implementation
 from jaxspec.models.compressor import Compressor
 from jaxspec.models.deepseek.config import DeepseekV4Config
 from jaxspec.models.indexer import Indexer, IndexerCache
-from jaxspec.models.layers import linear, norm, precision_for, unit_rms
+from jaxspec.models.layers import Linear, norm, precision_for, unit_rms
 from jaxspec.rules.chain import PADDING
 from jaxspec.sparse.attention import sparse_attention
 
@@ -75,14 +75,14 @@ class DeepseekAttention(nnx.Module):
         self.config, self.ratio, self.implementation = config, ratio, implementation
         hidden, width, epsilon = config.hidden_size, config.head_dim, config.norm_epsilon
         all_heads, mixed = config.num_heads * width, config.output_groups * config.output_rank
-        self.q_a_proj = linear(hidden, config.latent_size, False, dtype, rngs)
+        self.q_a_proj = Linear(hidden, config.latent_size, False, dtype, rngs)
         self.q_a_norm = norm(config.latent_size, epsilon, dtype, rngs)
-        self.q_b_proj = linear(config.latent_size, all_heads, False, dtype, rngs)
-        self.kv_proj = linear(hidden, width, False, dtype, rngs)
+        self.q_b_proj = Linear(config.latent_size, all_heads, False, dtype, rngs)
+        self.kv_proj = Linear(hidden, width, False, dtype, rngs)
         self.kv_norm = norm(width, epsilon, dtype, rngs)
         self.sinks = nnx.Param(jnp.zeros(config.num_heads, jnp.float32))
-        self.o_a_proj = linear(all_heads // config.output_groups, mixed, False, dtype, rngs)
-        self.o_b_proj = linear(mixed, hidden, False, dtype, rngs)
+        self.o_a_proj = Linear(all_heads // config.output_groups, mixed, False, dtype, rngs)
+        self.o_b_proj = Linear(mixed, hidden, False, dtype, rngs)
         if ratio:
             self.compressor = Compressor(hidden, width, ratio, epsilon, dtype, rngs)
         if ratio == 4:
@@ -97,7 +97,7 @@ class DeepseekAttention(nnx.Module):
         size = self._ring_size + (capacity // self.ratio if self.ratio else 0)
         return AttentionCache(
             Pool.empty(
-                size, config.head_dim, self.kv_proj.kernel.dtype if dtype is None else dtype
+                size, config.head_dim, self.kv_proj.weight.dtype if dtype is None else dtype
             ),
             self.compressor.init_ring(config.max_rollback) if self.ratio else None,
             self.indexer.init_cache(capacity, max_rollback=config.max_rollback, dtype=dtype)
@@ -140,8 +140,8 @@ class DeepseekAttention(nnx.Module):
 
         # Rows are values as well as keys, so the output has their rotation to undo.
         mixed = self._rotate(mixed, -positions).reshape(len(x), config.output_groups, -1)
-        blocks = self.o_a_proj.kernel[...].reshape(-1, config.output_groups, config.output_rank)
-        grouped = jnp.einsum("tgi,igr->tgr", mixed, blocks, precision=precision_for(x.dtype))
+        blocks = self.o_a_proj.weight[...].reshape(config.output_groups, config.output_rank, -1)
+        grouped = jnp.einsum("tgi,gri->tgr", mixed, blocks, precision=precision_for(x.dtype))
         return self.o_b_proj(grouped.reshape(len(x), -1)), AttentionCache(pool, ring, index)
 
     def _attend(self, pool: Pool, *tokens: Array) -> tuple[Float[Array, "T H D"], Pool]:

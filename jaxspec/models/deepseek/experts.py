@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.implementation import Implementation
 from jaxspec.models.deepseek.config import DeepseekV4Config
-from jaxspec.models.layers import linear
+from jaxspec.models.layers import Linear
 from jaxspec.models.weights import Buffer
 from jaxspec.sparse.grouped import grouped_matmul
 
@@ -20,9 +20,9 @@ def _swiglu(gate: Array, up: Array, limit: float) -> Array:
 
 class _SharedExpert(nnx.Module):
     def __init__(self, config: DeepseekV4Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.gate_proj = linear(config.hidden_size, config.expert_size, False, dtype, rngs)
-        self.up_proj = linear(config.hidden_size, config.expert_size, False, dtype, rngs)
-        self.down_proj = linear(config.expert_size, config.hidden_size, False, dtype, rngs)
+        self.gate_proj = Linear(config.hidden_size, config.expert_size, False, dtype, rngs)
+        self.up_proj = Linear(config.hidden_size, config.expert_size, False, dtype, rngs)
+        self.down_proj = Linear(config.expert_size, config.hidden_size, False, dtype, rngs)
 
 
 class _RoutedExperts(nnx.Module):

@@ -18,7 +18,7 @@ from jaxspec.models.deepseek.model import DeepseekV4, Layer
 from jaxspec.models.deepseek.streams import Merge
 from jaxspec.models.heads.base import StepwiseHead
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import linear, norm
+from jaxspec.models.layers import Linear, norm
 from jaxspec.models.weights import filled, tensors_of
 from jaxspec.protocols import Branches
 
@@ -37,7 +37,7 @@ class DeepseekMTP(StepwiseHead):
         self.enorm, self.hnorm, self.norm = (
             norm(hidden, config.norm_epsilon, dtype, rngs) for _ in range(3)
         )
-        self.e_proj, self.h_proj = (linear(hidden, hidden, False, dtype, rngs) for _ in range(2))
+        self.e_proj, self.h_proj = (Linear(hidden, hidden, False, dtype, rngs) for _ in range(2))
         self.layer = Layer(config, 0, False, dtype, None, rngs)
         self.hc_head = Merge(config, rngs)
 
@@ -52,7 +52,7 @@ class DeepseekMTP(StepwiseHead):
 
     def init_cache(self, capacity: int) -> tuple[AttentionCache, Float[Array, "N hidden"]]:
         shape = self.config.num_streams, self.config.hidden_size
-        return self.layer.self_attn.init_cache(capacity), jnp.zeros(shape, self.e_proj.kernel.dtype)
+        return self.layer.self_attn.init_cache(capacity), jnp.zeros(shape, self.e_proj.weight.dtype)
 
     def advance(
         self,

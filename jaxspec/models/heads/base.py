@@ -80,7 +80,7 @@ class StepwiseHead(Head):
         own = vars(self)
         return Lexicon(
             own.get("embed_tokens", target.embed_tokens).embedding[...],
-            own["lm_head"].kernel[...] if "lm_head" in own else self._borrowed_head(target),
+            own["lm_head"].weight[...] if "lm_head" in own else self._borrowed_head(target),
         )
 
     def init_cache(self, capacity: int) -> tuple[Any, Float[Array, "*state"]]:
@@ -109,7 +109,7 @@ class StepwiseHead(Head):
 
     def _borrowed_head(self, target: LanguageModel) -> Array | None:
         embedding, head = target.lexicon
-        return embedding.T if head is None and "embed_tokens" in vars(self) else head
+        return embedding if head is None and "embed_tokens" in vars(self) else head
 
 
 class HeadState(NamedTuple):

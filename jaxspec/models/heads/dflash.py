@@ -18,7 +18,7 @@ from jaxspec.models.config import LlamaConfig
 from jaxspec.models.decoder import Layer, LayerCache, Layout
 from jaxspec.models.heads.base import Head
 from jaxspec.models.language_model import LanguageModel, Lexicon
-from jaxspec.models.layers import linear, norm
+from jaxspec.models.layers import Linear, norm
 from jaxspec.models.weights import filled, tensors_of
 from jaxspec.protocols import Branches, Draft
 from jaxspec.rules.distribution import Sampling
@@ -50,7 +50,7 @@ class DFlash(Head):
     ) -> None:
         self.config, self.taps, layers = config, config.taps, config.layers
         hidden = layers.hidden_size
-        self.fc = linear(len(self.taps) * hidden, hidden, False, dtype, rngs)
+        self.fc = Linear(len(self.taps) * hidden, hidden, False, dtype, rngs)
         self.hidden_norm, self.norm = (
             norm(hidden, layers.norm_epsilon, dtype, rngs) for _ in range(2)
         )

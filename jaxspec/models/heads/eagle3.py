@@ -15,7 +15,7 @@ from jaxspec.models.config import LlamaConfig
 from jaxspec.models.decoder import MLP, Attention, LayerCache, Layout
 from jaxspec.models.heads.base import StepwiseHead
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import linear, norm
+from jaxspec.models.layers import Linear, norm
 from jaxspec.models.weights import Buffer, filled, tensors_of
 from jaxspec.protocols import Branches
 
@@ -58,7 +58,7 @@ class Eagle3(StepwiseHead):
     ) -> None:
         self.config, self.taps, layer = config, config.taps, config.layer
         hidden, tapped = layer.hidden_size, config.target_hidden_size
-        self.fc = linear(len(self.taps) * tapped, hidden, False, dtype, rngs)
+        self.fc = Linear(len(self.taps) * tapped, hidden, False, dtype, rngs)
         self.midlayer = _Layer(layer, dtype, rngs)
         self.norm = norm(hidden, layer.norm_epsilon, dtype, rngs)
         if config.norm_before_fc:
@@ -70,7 +70,7 @@ class Eagle3(StepwiseHead):
         if config.own_embedding:
             self.embed_tokens = nnx.Embed(layer.vocab_size, hidden, param_dtype=dtype, rngs=rngs)
         if config.draft_vocab_size is not None:
-            self.lm_head = linear(hidden, config.draft_vocab_size, False, dtype, rngs)
+            self.lm_head = Linear(hidden, config.draft_vocab_size, False, dtype, rngs)
             self.d2t = Buffer(jnp.zeros(config.draft_vocab_size, jnp.int32))
 
     @property
@@ -90,7 +90,7 @@ class Eagle3(StepwiseHead):
             self.check_made_for(target, hidden_size=config.layer.hidden_size)
 
     def init_cache(self, capacity: int) -> tuple[LayerCache, Float[Array, " hidden"]]:
-        return self.midlayer.self_attn.init_cache(capacity), jnp.zeros_like(self.fc.kernel[0])
+        return self.midlayer.self_attn.init_cache(capacity), jnp.zeros_like(self.fc.weight[:, 0])
 
     def project(self, features: list[Array]) -> Float[Array, "T hidden"]:
         if self.config.fc_norm:

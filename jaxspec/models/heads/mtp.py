@@ -14,7 +14,7 @@ from jaxspec.models.config import LlamaConfig
 from jaxspec.models.decoder import Layer, LayerCache, Layout
 from jaxspec.models.heads.base import StepwiseHead
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import linear, norm
+from jaxspec.models.layers import Linear, norm
 from jaxspec.models.weights import filled, tensors_of
 from jaxspec.protocols import Branches
 
@@ -47,12 +47,12 @@ class MTP(StepwiseHead):
         self.enorm, self.hnorm, self.norm = (
             norm(hidden, config.norm_epsilon, dtype, rngs) for _ in range(3)
         )
-        self.eh_proj = linear(2 * hidden, hidden, False, dtype, rngs)
+        self.eh_proj = Linear(2 * hidden, hidden, False, dtype, rngs)
         self.layer = Layer(config, dtype, rngs)
         if own_embedding:
             self.embed_tokens = nnx.Embed(config.vocab_size, hidden, param_dtype=dtype, rngs=rngs)
         if own_head:
-            self.lm_head = linear(hidden, config.vocab_size, False, dtype, rngs)
+            self.lm_head = Linear(hidden, config.vocab_size, False, dtype, rngs)
 
     def check_target(self, target: LanguageModel) -> None:
         sizes = "hidden_size", "vocab_size", "num_layers"
@@ -60,7 +60,7 @@ class MTP(StepwiseHead):
 
     def init_cache(self, capacity: int) -> tuple[LayerCache, Float[Array, " hidden"]]:
         return self.layer.self_attn.init_cache(capacity), jnp.zeros(
-            self.config.hidden_size, self.eh_proj.kernel.dtype
+            self.config.hidden_size, self.eh_proj.weight.dtype
         )
 
     def advance(
