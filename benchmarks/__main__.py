@@ -1,7 +1,6 @@
 """Checks, then times, jaxspec, plain XLA and whichever peers are installed."""
 
 import argparse
-import json
 import re
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import jax
 from benchmarks import deepseek, report, sparse, verify
 from benchmarks.contest import Contest, Entry
 from benchmarks.timing import ceilings, kernel_times, wall_microseconds
+from jaxspec.implementation import triton_problem
 
 
 def measure(entry: Entry, contest: Contest, rates: tuple[float, float]) -> report.Result:
@@ -38,20 +38,20 @@ def main() -> None:
     entries = [*verify.entries(), *sparse.entries(), *deepseek.entries()]
     if not (entries := [entry for entry in entries if re.search(arguments.only, entry.operation)]):
         parser.error(f"no operation matches {arguments.only!r}")
+    if problem := triton_problem():
+        parser.error(f"the kernels cannot run: {problem}")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     device, rates, results = jax.devices()[0].device_kind, ceilings(), []
     print(f"{device}: copies {rates[0] / 1e6:.2f} TB/s, multiplies {rates[1] / 1e6:.0f} TFLOP/s")
+    machine = {"device": device, "bytes_per_us": rates[0], "flops_per_us": rates[1]}
     print(f"GPU time per call in microseconds\n\n{report.HEADER}")
     for entry in entries:
         results.append(measure(entry, entry.build(), rates))
         print(report.row(results[-1]), flush=True)
+        report.save(results, machine, arguments.out)
     means = report.mean_speedups(results)
     print(*(f"{name}: {mean:.2f}x the peer's speed" for name, mean in means.items()), sep="\n")
-
-    record = {"device": device, "rates": rates, "speedups": means, "results": results}
-    (arguments.out / "kernels.json").write_text(json.dumps(record, indent=1))
-    (arguments.out / "kernels.md").write_text("\n".join([report.HEADER, *map(report.row, results)]))
     report.plot(results, device, arguments.out / "kernels.png")
 
 

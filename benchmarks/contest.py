@@ -1,8 +1,9 @@
 """One operation at one shape, for jaxspec, plain XLA and a peer."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 # Takes the number of the call, which seeds any randomness.
 Call = Callable[[int], Any]
@@ -35,5 +36,24 @@ class Entry(NamedTuple):
     headline: bool = True
 
 
-def installed(*packages: str) -> bool:
-    return all(map(importlib.util.find_spec, packages))
+def to_numpy(array: Any) -> np.ndarray:
+    """A JAX array or a PyTorch tensor, in float32."""
+    return np.asarray(array.float().cpu() if hasattr(array, "cpu") else array, np.float32)
+
+
+def agreement(
+    calls: dict[str, Call], tolerance: float, view: Callable[[Any], np.ndarray] = to_numpy
+) -> Callable[[], dict[str, float]]:
+    """Compares our result with each other one, by DeepGEMM's measure."""
+
+    def check() -> dict[str, float]:
+        ours, errors = view(calls["jaxspec"](0)).ravel(), {}
+        for name in calls.keys() - {"jaxspec"}:
+            theirs = view(calls[name](0)).ravel()
+            error = float(((ours - theirs) ** 2).sum() / (ours**2 + theirs**2).sum())
+            if not error <= tolerance:
+                raise AssertionError(f"{name} differs by {error}, and may by {tolerance}")
+            errors[f"error_from_{name}"] = error
+        return errors
+
+    return check

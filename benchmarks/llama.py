@@ -5,17 +5,16 @@ import itertools
 import json
 import statistics
 import time
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from flax import nnx
 from jax import Array
 
 import jaxspec
-from benchmarks.contest import installed
 from benchmarks.synthetic import normal, random_weights
 from benchmarks.timing import ceilings
 from jaxspec import models
@@ -85,6 +84,7 @@ def measure(target: models.Llama, draft: models.Llama, batch: int) -> dict[str, 
 
 
 def transformers_model(config: models.LlamaConfig) -> Any:
+    import torch
     import transformers
 
     own = transformers.LlamaConfig(
@@ -103,6 +103,8 @@ def transformers_model(config: models.LlamaConfig) -> Any:
 
 def transformers_step_ms() -> float:
     """The median time between calls of the target. Its assisted generation takes no batch."""
+    import torch
+
     target, draft = transformers_model(TARGET), transformers_model(DRAFT)
     draft.generation_config.update(
         num_assistant_tokens=DRAFTS,
@@ -126,7 +128,7 @@ def main() -> None:
         figures = measure(target, draft, batch)
         figures["plain_share_of_copy_rate"] = streamed / (1e3 * figures["plain_ms"]) / copy_rate
         print(json.dumps({"batch": batch, **figures}, indent=1), flush=True)
-    if installed("transformers"):
+    if find_spec("transformers"):
         print(json.dumps({"batch": 1, "transformers_ms": transformers_step_ms()}))
 
 

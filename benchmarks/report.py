@@ -1,9 +1,11 @@
-"""The benchmark's results as a table and as a plot."""
+"""The benchmark's results as JSON, a table and a plot."""
 
+import json
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.timing import geometric_mean
+from matplotlib.figure import Figure
 
 Result = dict[str, Any]
 
@@ -34,9 +36,13 @@ def mean_speedups(results: list[Result]) -> dict[str, float]:
     return {operation: geometric_mean(values) for operation, values in ratios.items()}
 
 
-def plot(results: list[Result], device: str, path: Path) -> None:
-    from matplotlib.figure import Figure
+def save(results: list[Result], machine: dict[str, Any], folder: Path) -> None:
+    record = {**machine, "speedups": mean_speedups(results), "results": results}
+    (folder / "kernels.json").write_text(json.dumps(record, indent=1))
+    (folder / "kernels.md").write_text("\n".join([HEADER, *map(row, results), ""]))
 
+
+def plot(results: list[Result], device: str, path: Path) -> None:
     figure = Figure(figsize=(9, 1.5 + len(results) / 5), layout="constrained")
     axes = figure.subplots()
     labels = [f"{result['operation']}: {result['shape']}" for result in results]

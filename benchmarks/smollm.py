@@ -3,12 +3,12 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import jax
 
 import jaxspec
-from benchmarks.contest import installed
 from benchmarks.prompts import PROMPTS
 from jaxspec import models
 
@@ -77,7 +77,7 @@ def main() -> None:
     reference: list[list[int]] = []
     print("| Decoder | Tokens | Tokens a second | Seconds to compile | Same texts |")
     print("|---|---|---|---|---|")
-    for decoders in [jaxspec_decoders] + [transformers_decoders] * installed("transformers"):
+    for decoders in [jaxspec_decoders] + [transformers_decoders] * bool(find_spec("transformers")):
         for name, decode in decoders():
             print(row(name, decode, prompts, reference), flush=True)
 

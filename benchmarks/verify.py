@@ -1,18 +1,17 @@
 """`verify` beside vLLM's filter and rejection sampler, on the same bfloat16 logits."""
 
 import functools
-import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import Array
 
 import jaxspec
-from benchmarks.contest import Call, Contest, Entry, installed
+from benchmarks import peers
+from benchmarks.contest import Call, Contest, Entry
 from benchmarks.timing import CALLS
 
 BATCHES = 1, 8, 64, 256
@@ -82,45 +81,6 @@ def batched_verify(case: Case, implementation: str) -> Any:
     return jax.jit(jax.vmap(one))
 
 
-def vllm_call(case: Case, inputs: Inputs) -> Call:
-    from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
-    from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
-
-    width = case.drafts + 1
-    arange = functools.partial(torch.arange, dtype=torch.int32, device="cuda")
-    rows, logits = arange(case.batch * width), torch.from_dlpack(inputs.target).flatten(0, 1)
-    draft = None
-    if inputs.draft is not None:
-        draft = types.SimpleNamespace(values=torch.from_dlpack(inputs.draft), row_mapping=None)
-    verify = functools.partial(
-        rejection_sample,
-        draft_logits_cache=draft,
-        draft_sampled=torch.from_dlpack(jnp.pad(inputs.tokens, ((0, 0), (1, 0))).ravel()),
-        cu_num_logits=arange(case.batch + 1) * width,
-        pos=rows.long(),
-        idx_mapping=arange(case.batch),
-        expanded_idx_mapping=rows // width,
-        expanded_local_pos=rows % width,
-        temperature=torch.from_dlpack(inputs.sampling.temperature),
-        num_speculative_steps=case.drafts,
-        use_block_verification=case.method == "block",
-    )
-    seeds = [arange(case.batch).long() + case.batch * number for number in range(CALLS)]
-    if not case.filtered:
-        return lambda number: verify(target_logits=logits, seed=seeds[number])
-
-    # The filter works in place on float32. Refreshing its input is a copy, which is not timed.
-    wide, scratch = logits.float(), logits.float()
-    top_k = torch.full_like(rows, case.top_k) if case.top_k else None
-    top_p = torch.full(rows.shape, case.top_p, device="cuda")
-
-    def filter_and_verify(number: int) -> Any:
-        filtered = apply_top_k_top_p_triton(scratch.copy_(wide), top_k, top_p)
-        return verify(target_logits=filtered, seed=seeds[number])
-
-    return filter_and_verify
-
-
 def contest(case: Case) -> Contest:
     inputs = make_inputs(case)
     keys = [jax.random.split(jax.random.key(seed), case.batch) for seed in range(CALLS)]
@@ -129,8 +89,8 @@ def contest(case: Case) -> Contest:
         "jaxspec": lambda number: ours(keys[number], inputs),
         "xla": lambda number: definition(keys[number], inputs),
     }
-    if installed("vllm") and not (case.ragged or case.tree):
-        calls["peer"] = vllm_call(case, inputs)
+    if not (case.ragged or case.tree):
+        calls |= peers.entrant(peers.vllm_verify, *inputs[:3], inputs.sampling, case.method)
     num_bytes = sum(logits.nbytes for logits in inputs[1:3] if logits is not None)
 
     def check() -> dict[str, float]:

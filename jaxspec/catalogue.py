@@ -19,6 +19,7 @@ from jaxspec import (
     index_top_k,
     sample,
     sparse_attention,
+    top_k_indices,
     verify,
     verify_probs,
     write_index_keys,
@@ -71,6 +72,10 @@ def _write_index_keys(key: Array, **options: Any) -> Any:
     return write_index_keys(IndexCache.empty(8), keys, places, places, rope, **options)
 
 
+def _top_k_indices(key: Array, **options: Any) -> Any:
+    return top_k_indices(jax.random.normal(key, (4, 32768)), jnp.arange(4), 512, **options)
+
+
 def _index_top_k(key: Array, **options: Any) -> Any:
     # Past 2 GiB, so that offsets are 64 bits wide.
     cache, weights = IndexCache.empty(300_000), jax.random.normal(key, (4, 64))
@@ -108,6 +113,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
     },
     "fp8.quantize": {"groups": _quantize},
     "write_index_keys": {"V4": _write_index_keys},
+    "top_k_indices": {"32K": _top_k_indices},
     "index_top_k": {"four queries": _index_top_k},
     "sparse_attention": {
         "bfloat16, V3.2": functools.partial(_sparse_attention, False),

@@ -182,7 +182,8 @@ def _on_each_device(
 def _surveyed(sources: list[Rows], implementation: Implementation | None) -> list[Rows]:
     def by_blocks(source: Rows) -> Rows:
         wide = source.logits.astype(jnp.float32)
-        wide = jnp.pad(wide, ((0, 0), (0, -wide.shape[1] % BLOCK)), constant_values=-math.inf)
+        padding = source.num_blocks * BLOCK - wide.shape[1]
+        wide = jnp.pad(wide, ((0, 0), (0, padding)), constant_values=-math.inf)
         blocks = wide.reshape(len(wide), -1, BLOCK)
         peaks = jnp.max(blocks, axis=2)
         origins = jnp.where(peaks == -math.inf, 0, peaks)[..., None]

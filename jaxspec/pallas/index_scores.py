@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
 
 from jaxspec.pallas import sizes
-from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, loop, store
+from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, loop, pick, publish, store
 from jaxspec.pallas.operands import Operand, matmul, matrix_axis
 from jaxspec.pallas.planning import planned
 from jaxspec.pallas.rows import along_row
+from jaxspec.pallas.top_k import maxima_shape, select, write_maxima
 from jaxspec.rules.chain import PADDING
+from jaxspec.rules.ranking import Pages
 
 
 class _Keys(NamedTuple):
@@ -24,7 +26,29 @@ class _Keys(NamedTuple):
     page_table: Int[Array, " N"]
 
 
-def index_scores(
+def index_scores(*arguments: Array, widen: bool, backend: Backend) -> Float[Array, "T N*P"]:
+    return _scores_and_maxima(*arguments, group=1, widen=widen, backend=backend)[0]
+
+
+def index_top_k(
+    q: Float[Array, "T H D"],
+    weights: Float[Array, "T H"],
+    codes: Float[Array, "pages P D"],
+    scales: Float[Array, "pages P"],
+    pages: Pages,
+    lengths: Int[Array, " T"],
+    k: int,
+    *,
+    widen: bool,
+    backend: Backend,
+) -> Int[Array, "T k"]:
+    group = sizes.top_k_group(len(pages.table) * pages.size, k)
+    arguments = q, weights, codes, scales, pages.table, lengths
+    scores, maxima = _scores_and_maxima(*arguments, group=group, widen=widen, backend=backend)
+    return select(scores, maxima, lengths, pages, k, backend)
+
+
+def _scores_and_maxima(
     q: Float[Array, "T H D"],
     weights: Float[Array, "T H"],
     codes: Float[Array, "pages P D"],
@@ -32,21 +56,26 @@ def index_scores(
     page_table: Int[Array, " N"],
     lengths: Int[Array, " T"],
     *,
+    group: int,
     widen: bool,
     backend: Backend,
-) -> Float[Array, "T N*P"]:
+) -> tuple[Float[Array, "T N*P"], UInt32[Array, "T groups"] | None]:
     num_queries, num_heads, width = q.shape
-    capacity = len(page_table) * codes.shape[1]
+    scores = jax.ShapeDtypeStruct((num_queries, len(page_table) * codes.shape[1]), jnp.float32)
     query_bytes = pl.next_power_of_2(num_heads) * width * (2 if widen else q.dtype.itemsize)
     fitting = min(num_queries, max(sizes.SCORES.query_bytes // query_bytes, 1), 8)
     together = pl.next_power_of_2(fitting)
-    grid = pl.cdiv(capacity, sizes.SCORES.keys), pl.cdiv(num_queries, together)
+    grid = pl.cdiv(scores.shape[1], sizes.SCORES.keys), pl.cdiv(num_queries, together)
 
-    def score(num_tiles: int, *operands: Any) -> Array:
+    def plan(batch: int) -> int:
+        wanted = sizes.score_tiles(batch * math.prod(grid), together)
+        return min(wanted, pl.next_power_of_2(grid[0]))
+
+    def score(num_tiles: int, *operands: Any) -> Any:
         return launch(
-            functools.partial(_score_keys, together=together, num_tiles=num_tiles),
+            functools.partial(_score_keys, together=together, num_tiles=num_tiles, group=group),
             *operands,
-            out=jax.ShapeDtypeStruct((num_queries, capacity), jnp.float32),
+            out=(scores, maxima_shape(scores, group) if group > 1 else None),
             # Programs that share keys are neighbours, so all but the first find them in L2.
             grid=(pl.cdiv(grid[0], num_tiles), grid[1]),
             num_warps=sizes.SCORES.num_warps,
@@ -55,7 +84,7 @@ def index_scores(
         )
 
     return planned(
-        lambda batch: min(sizes.score_tiles(batch * math.prod(grid)), pl.next_power_of_2(grid[0])),
+        plan,
         score,
         Operand.of(q, widen),
         weights,
@@ -65,14 +94,34 @@ def index_scores(
 
 
 def _score_keys(
-    q: Operand, weights: Ref, lengths: Ref, keys: _Keys, out: Ref, *, together: int, num_tiles: int
+    q: Operand,
+    weights: Ref,
+    lengths: Ref,
+    keys: _Keys,
+    out: tuple[Ref, Ref | None],
+    *,
+    together: int,
+    num_tiles: int,
+    group: int,
 ) -> None:
-    num_pages, page_size, width = keys.codes.data.shape
+    (num_pages, page_size, width), (scores, maxima) = keys.codes.data.shape, out
     channels, lanes = matrix_axis(width, 32), iota(sizes.SCORES.keys)
-    first, first_row = pl.program_id(0) * (len(lanes) * num_tiles), pl.program_id(1) * together
+    run = len(lanes) * num_tiles
+    first, first_row = pl.program_id(0) * run, pl.program_id(1) * together
     rows = first_row + iota(together)
-    limits = load(lengths, rows)
     longest = functools.reduce(jnp.maximum, [load(lengths, first_row + i) for i in range(together)])
+
+    def page_of(positions: Array) -> Array:
+        page = load(keys.page_table, lax.div(positions, jnp.int32(page_size)), fill=PADDING)
+        return jnp.where(positions < longest, page, PADDING)
+
+    tile_pages = page_of(first + iota(num_tiles) * len(lanes))
+
+    def locate(tile: Array, start: Array) -> tuple[Array, Array]:
+        """A tile within one page has that page at hand, and contiguous slots."""
+        if page_size % len(lanes):
+            return page_of(start + lanes), lax.rem(start + lanes, jnp.int32(page_size))
+        return pick(tile_pages, tile), lax.rem(start, jnp.int32(page_size)) + lanes
 
     def score() -> None:
         # All the queries' heads are the columns of one product.
@@ -81,26 +130,28 @@ def _score_keys(
         owners, heads = first_row + lax.div(columns, jnp.int32(num_heads)), columns & num_heads - 1
         queries = q.load(owners[:, None], heads[:, None], channels)
         head_weights = load(weights, owners, heads).astype(jnp.float32)
+        limits = load(lengths, rows)
 
         def score_tile(tile: Array, _: None) -> None:
             start = first + tile * len(lanes)
-            positions = start + lanes
-            # A tile within one page needs one look at the table, and its keys are contiguous.
-            probe = start if page_size % len(lanes) == 0 else positions
-            entry = lax.div(probe, jnp.int32(page_size))
-            page = load(keys.page_table, entry, fill=PADDING, where=probe < longest)
-            slots = positions - entry * page_size
+            positions, (page, slots) = start + lanes, locate(tile, start)
             codes = keys.codes.load(along_row(page), slots[:, None], channels)
+            scales = load(keys.scales, page, slots)
             # Keys are the rows, so the sum over heads stays within a few threads.
             matches = jnp.maximum(matmul(codes, queries, transpose=True), 0) * head_weights
             sums = jnp.sum(matches.reshape(len(lanes), together, num_heads), axis=2)
-            scores = load(keys.scales, page, slots)[:, None] * sums
             exists = (positions[:, None] < limits) & along_row((page >= 0) & (page < num_pages))
-            store(out, rows, positions[:, None], value=jnp.where(exists, scores, -math.inf))
+            found = jnp.where(exists, scales[:, None] * sums, -math.inf)
+            store(scores, rows, positions[:, None], value=found)
 
         loop(0, num_tiles, score_tile, None)
 
     def skip() -> None:
-        store(out, rows[:, None], first + iota(len(lanes) * num_tiles), value=-math.inf)
+        store(scores, rows[:, None], first + iota(run), value=-math.inf)
 
     lax.cond(first < longest, score, skip)
+    if maxima is not None:  # while the scores are still in L2
+        publish(scores)
+        groups = pl.program_id(0) * (run // group) + iota(run // group)
+        for i in range(together):
+            write_maxima(scores, lengths, maxima, first_row + i, groups, group)

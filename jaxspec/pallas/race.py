@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.pallas import sizes
 from jaxspec.pallas.lowering import Ref, iota, load
-from jaxspec.pallas.rows import block_ids
+from jaxspec.pallas.rows import WITHIN_BLOCK, block_ids, by_block, striped_ids
 from jaxspec.pallas.softmax import Softmax
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.noise import BLOCK, Noise, Stream, race
@@ -83,7 +83,8 @@ def _search_blocks(
 
     def read_leaders(search: _Search) -> _Search:
         leaders = groups + lax.argmax(search.unread, 1, jnp.int32) * len(groups)
-        scores = jnp.sum(weights(block_ids(leaders)), axis=1) / clocks_of(leaders)
+        tile = by_block(weights(striped_ids(leaders, sizes.RACE_STRIPE)))
+        scores = jnp.sum(tile, WITHIN_BLOCK) / clocks_of(leaders)
         best = jnp.max(scores)
         challenger = jnp.max(jnp.where(scores == best, leaders, 0))
         return _Search(

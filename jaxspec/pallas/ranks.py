@@ -14,10 +14,13 @@ from jaxspec.rules.ranking import rank_of, score_of
 
 # Interpolation usually ends the search by then. Bisection always does, within 32 more.
 _GUESSES = 16
+# Scores without ties rarely need more turns than this.
+_USUAL_TURNS = 11
+_TOP = 2**32 - 1
 
 
 class Bracket(NamedTuple):
-    """Two ranks, and how many of the list are at least each."""
+    """Two ranks, and how many of the list are at least each. `from_low` may be too high."""
 
     low: UInt32[Array, ""]
     high: UInt32[Array, ""]
@@ -31,61 +34,77 @@ class Bracket(NamedTuple):
             lax.bitcast_convert_type(jnp.float32(count) + 0.5, jnp.int32)
             for count in (self.from_low, k, self.from_high)
         )
-        share = 0.125 + 0.75 * jnp.float32(most - wanted) / jnp.float32(most - least)
+        share = 0.1 + 0.8 * jnp.float32(most - wanted) / jnp.float32(most - least)
+        # Only the best scores thin out in that way, so the search starts well up the range.
+        share = jnp.where((self.from_high == 0) & (self.from_low > 3 * k), 0.6, share)
         return rank_of((1 - share) * score_of(self.low) + share * score_of(self.high))
 
 
-class Ranks(NamedTuple):
-    """The first tile, usually the whole list, stays in registers. A rank of 0 is no entry."""
+# From the numbers of some words, to where each starts, and its ranks.
+Reader = Callable[[Array], tuple[Int[Array, " words"], UInt32[Array, "words width"]]]
 
-    first: UInt32[Array, " tile"]
-    at: Callable[[Array], Array]
-    size: int
+
+class Ranks(NamedTuple):
+    """A list in words of neighbours. A rank of 0 is no entry.
+
+    The first tile, usually the whole list, stays in registers.
+    """
+
+    first: tuple[Int[Array, " words"], UInt32[Array, "words width"]]
+    at: Reader
+    num_words: int
 
     @classmethod
-    def read(cls, at: Callable[[Array], Array], size: int) -> "Ranks":
-        return cls(at(iota(min(size, sizes.TOP_K_TILE))), at, size)
+    def read(cls, at: Reader, num_words: int, width: int) -> "Ranks":
+        return cls(at(iota(min(num_words, sizes.TOP_K_TILE // width))), at, num_words)
 
     def fold[T](self, step: Callable[[Array, Array, T], T], state: T) -> T:
-        """Passes each tile's places and ranks to `step`."""
-        lanes = iota(len(self.first))
+        """Passes each tile's starts and ranks to `step`."""
+        words = iota(len(self.first[0]))
 
         def later(tile: Array, state: T) -> T:
-            places = tile * len(lanes) + lanes
-            return step(places, self.at(places), state)
+            return step(*self.at(tile * len(words) + words), state)
 
-        state = step(lanes, self.first, state)
-        num_tiles = pl.cdiv(self.size, len(lanes))
+        state = step(*self.first, state)
+        num_tiles = pl.cdiv(self.num_words, len(words))
         return loop(1, num_tiles, later, state) if num_tiles > 1 else state
 
     def count_from(self, cut: Array) -> Int[Array, ""]:
         return self.fold(lambda _, tile, n: n + jnp.sum(tile >= cut, dtype=jnp.int32), jnp.int32(0))
 
     def least_from(self, cut: Array) -> UInt32[Array, ""]:
-        none = jnp.uint32(2**32 - 1)
+        """`cut` itself if there is none."""
+        return jnp.maximum(cut + self._shortest(lambda tile: tile - cut), cut)
+
+    def greatest_below(self, cut: Array) -> UInt32[Array, ""]:
+        """`cut - 1` if there is none."""
+        return jnp.minimum(cut - 1 - self._shortest(lambda tile: cut - 1 - tile), cut - 1)
+
+    def _shortest(self, distance: Callable[[Array], Array]) -> UInt32[Array, ""]:
+        """Ranks on the wrong side wrap around, and so are further than all the others."""
         return self.fold(
-            lambda _, tile, least: jnp.minimum(least, jnp.min(jnp.where(tile >= cut, tile, none))),
-            none,
+            lambda _, tile, least: jnp.minimum(least, jnp.min(distance(tile))), jnp.uint32(_TOP)
         )
 
-    def span(self) -> Bracket:
-        one = jnp.uint32(1)
-        top = self.fold(lambda _, tile, top: jnp.maximum(top, jnp.max(tile)), one)
-        return Bracket(self.least_from(one), top + 1, self.count_from(one), jnp.int32(0))
+    def span(self, most: Int[Array, ""]) -> Bracket:
+        """For a list with no more than `most` entries."""
+        low, top = self.least_from(jnp.uint32(1)), self.greatest_below(jnp.uint32(_TOP))
+        return Bracket(low, jnp.maximum(top, low) + 1, most, jnp.int32(0))
 
     def narrow(self, bracket: Bracket, k: int) -> Bracket:
-        """Until at most k lie from `low` up, or all within the bracket are tied."""
+        """Until at most k lie from `low` up, or all that lie within the bracket are tied."""
 
         def too_wide(state: tuple[Array, Bracket]) -> Array:
-            _, bracket = state
-            return (bracket.from_low > k) & (bracket.low + 1 < bracket.high)
+            low, high, from_low, from_high = state[1]
+            return (from_low > k) & (from_high < k - 1) & (low + 1 < high)
 
         def split(state: tuple[Array, Bracket]) -> tuple[Array, Bracket]:
             turn, bracket = state
             low, high, from_low, from_high = bracket
-            cut = jnp.where(turn < _GUESSES, bracket.guess(k), low + (high - low >> 1))
+            guess = bracket.guess(k)  # 0 if either end is infinite
+            cut = jnp.where((turn < _GUESSES) & (guess > 0), guess, low + (high - low >> 1))
             # Dropping the least is the quick way past one too many, and past a crowd of ties.
-            drops = (from_low == k + 1) | ((turn >= 8) & (turn & 3 == 0))
+            drops = (from_low == k + 1) | ((turn >= _USUAL_TURNS) & (turn & 3 == 3))
             low = lax.cond(drops, self.least_from, lambda low: low, low)
             cut = jnp.where(drops, low + 1, jnp.clip(cut, low + 1, high - 1))
             count = self.count_from(cut)
@@ -97,4 +116,7 @@ class Ranks(NamedTuple):
                 jnp.where(enough, from_high, count),
             )
 
-        return lax.while_loop(too_wide, split, (jnp.int32(0), bracket))[1]
+        found = lax.while_loop(too_wide, split, (jnp.int32(0), bracket))[1]
+        lacks_one = (found.from_low > k) & (found.from_high == k - 1)
+        low = lax.cond(lacks_one, self.greatest_below, lambda _: found.low, found.high)
+        return found._replace(low=jnp.maximum(low, found.low))

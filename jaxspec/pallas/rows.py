@@ -16,6 +16,7 @@ from jaxspec.rules.noise import BLOCK
 
 Tables = dict[str, Any]  # shapes, arrays or refs
 BLOCK_TABLES, FILTER_TABLES = ("peaks", "masses"), ("cuts", "totals")
+WITHIN_BLOCK = 0, 2
 
 
 class Rows(NamedTuple):
@@ -31,7 +32,9 @@ class Rows(NamedTuple):
 
     @property
     def num_blocks(self) -> int:
-        return pl.cdiv(self.logits.shape[1], BLOCK)
+        """With empty ones up to a multiple of four, so that the tables load as vectors."""
+        count = pl.cdiv(self.logits.shape[1], BLOCK)
+        return count if count < 3 else count + -count % 4
 
     def tables(self, names: Sequence[str], depth: int | None = None) -> Tables:
         """The shapes of the named tables, for the first `depth` rows."""
@@ -58,6 +61,17 @@ class Rows(NamedTuple):
 def block_ids(blocks: Int[Array, "*n"]) -> Int[Array, "*n block"]:
     """The token ids in a block, or in each of several."""
     return along_row(blocks) * BLOCK + iota(BLOCK)
+
+
+def striped_ids(blocks: Int[Array, " n"], width: int) -> Int[Array, "stripes*n width"]:
+    """The blocks' ids, cut into stripes so narrow that each block stays within one warp."""
+    stripes = iota(BLOCK // width)[:, None] + blocks * (BLOCK // width)
+    return stripes.ravel()[:, None] * width + iota(width)
+
+
+def by_block(tile: Float[Array, "stripes*n width"]) -> Float[Array, "stripes n width"]:
+    """For a tile at `striped_ids`. A block lies along `WITHIN_BLOCK`."""
+    return tile.reshape(BLOCK // tile.shape[1], -1, tile.shape[1])
 
 
 def along_row(values: Array) -> Array:

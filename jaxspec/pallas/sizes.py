@@ -12,11 +12,12 @@ class Size(NamedTuple):
 
 
 SURVEY = Size(tile=4096, num_warps=4)
+SURVEY_STRIPE = 128
 FILTER = Size(tile=32768, num_warps=16)
 SHORTLIST_LANES = 4096
 DRAW_WARPS = 4
 RATIO_WARPS = 8
-RACE_BLOCKS = 8
+RACE_BLOCKS, RACE_STRIPE = 8, 256
 PATH = Size(tile=32768, num_warps=16)
 WALK = Size(tile=8192, num_warps=16)
 QUANTIZE = Size(tile=2048, num_warps=4)
@@ -24,29 +25,13 @@ ROTATE = Size(tile=1024, num_warps=4)
 
 # From this many logits in a batch, skipping rows saves more than the extra launches cost.
 TWO_STAGES_FROM = 2**25
+# Many of a second stage's programs have nothing to read, so each takes several tiles.
+LATER_TILES = 4
 
 
 def first_stage(num_logits: int, num_rows: int) -> int | None:
     """How many of a chain's rows are judged before the rest are read; None to read all at once."""
     return -(-num_rows // 3) if num_rows > 2 and num_logits >= TWO_STAGES_FROM else None
-
-
-MAXIMA = Size(tile=4096, num_warps=4)
-TOP_K_TILE = 16384
-TOP_K_PER_WARP = 512
-UNGROUPED_UP_TO = 8192
-SCAN_RUN = 32
-
-
-def top_k_group(size: int, k: int) -> int:
-    """Balances the number of groups against the scores in k of them."""
-    if size <= max(UNGROUPED_UP_TO, 4 * k):
-        return 1
-    return min(2 ** round(math.log2(size / k) / 2), 512)
-
-
-def top_k_warps(size: int) -> int:
-    return _power_of_two_within(size // TOP_K_PER_WARP, 4, 16)
 
 
 class MatrixSize(NamedTuple):
@@ -58,25 +43,46 @@ class MatrixSize(NamedTuple):
     num_stages: int
 
 
-# Looking up a page or a row takes up stages of its own: five keep two tiles in flight.
-SCORES = MatrixSize(keys=64, query_bytes=16384, num_warps=4, num_stages=5)
+SCORES = MatrixSize(keys=64, query_bytes=16384, num_warps=4, num_stages=4)
 
 
-def score_tiles(total: int) -> int:
+def score_tiles(total: int, num_queries: int) -> int:
     """Tiles for a program: more spread the cost of loading its queries, fewer fill the chip."""
-    return 32 if total >= 2**17 else _power_of_two_within(total // 512, 2, 8)
+    most = 8 if num_queries == 1 else 16 if total < 2**16 else 32
+    return _power_of_two_within(total // 512, 1, most)
+
+
+MAXIMA = Size(tile=4096, num_warps=4)
+TOP_K_TILE = 16384
+TOP_K_PER_WARP = 1024
+UNGROUPED_UP_TO = 8192
+
+
+def top_k_group(size: int, k: int) -> int:
+    """Balances the number of groups against the scores in k of them. A tile holds whole groups."""
+    if size <= max(UNGROUPED_UP_TO, 4 * k):
+        return 1
+    return min(2 ** round(math.log2(size / k) / 2), SCORES.keys)
+
+
+def top_k_warps(size: int) -> int:
+    return _power_of_two_within(size // TOP_K_PER_WARP, 8, 16)
 
 
 # Attention cuts a short call into about this many programs.
 ATTENTION_PROGRAMS = 128
 SHORTEST_SPLIT = 64
-MERGED_HEADS = 2
+MERGED_HEADS, MERGED_SPLITS = 2, 16
 
 
-def attention(architecture: str | None) -> MatrixSize:
-    if architecture in ("sm_90", "sm_100"):
-        return MatrixSize(keys=64, query_bytes=65536, num_warps=8, num_stages=2)
-    return MatrixSize(keys=16, query_bytes=16384, num_warps=4, num_stages=2)  # fits in 64 KB
+def attention(architecture: str | None, query_bytes: int, small_rows: bool) -> MatrixSize:
+    """For queries of this size. Only V4's FP8 rows are small enough to fetch two tiles ahead."""
+    if architecture not in ("sm_90", "sm_100"):
+        return MatrixSize(keys=16, query_bytes=16384, num_warps=4, num_stages=1)  # fits in 64 KB
+    keys = _power_of_two_within(2**17 // (query_bytes + 1), 16, 64)
+    # Looking up the rows takes stages of its own.
+    num_stages = 5 if small_rows else 2 if query_bytes <= 1024 else 1
+    return MatrixSize(keys, query_bytes=65536, num_warps=8, num_stages=num_stages)
 
 
 GROUPED_SIDE = 64

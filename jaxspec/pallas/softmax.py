@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jaxspec.pallas.lowering import iota, load
+from jaxspec.pallas.lowering import iota, load, pick
 from jaxspec.pallas.rows import Rows, along_row, block_ids
-from jaxspec.rules.chain import at_row
 from jaxspec.rules.distribution import scale_of, weigh
 from jaxspec.rules.noise import BLOCK
 
@@ -50,9 +49,9 @@ class Softmax(NamedTuple):
         return self._replace(
             row=row,
             cut=self.source.load_cut(row),
-            peak=at_row(self.peak, row),
-            total=at_row(self.total, row),
-            argmax=at_row(self.argmax, row),
+            peak=pick(self.peak, row),
+            total=pick(self.total, row),
+            argmax=pick(self.argmax, row),
         )
 
     @property

@@ -139,13 +139,21 @@ def _attend_split(
         products = [matmul(*pair, transpose=True) for pair in zip(queries, keys, strict=True)]
         exists = (rows >= 0) & (rows < pool.rows.data.shape[0])
         scores = jnp.where(exists, functools.reduce(jnp.add, products) * factor, -math.inf)
-        peak = jnp.maximum(partial.peak, jnp.max(scores, axis=1))
-        weights, decay = jnp.exp2(scores - peak[:, None]), jnp.exp2(partial.peak - peak)
-        return _Partial(
-            peak,
-            partial.total * decay + jnp.sum(weights, axis=1),
-            partial.values * decay[:, None] + matmul(weights.astype(q.dtype), keys[0]),
-        )
+
+        def weigh() -> tuple[Array, ...]:
+            peak = jnp.maximum(partial.peak, jnp.max(scores, axis=1))
+            weights = jnp.exp2(scores - peak[:, None])
+            return peak, jnp.sum(weights, axis=1), weights.astype(q.dtype)
+
+        def nothing() -> tuple[Array, ...]:
+            return partial.peak, jnp.zeros_like(partial.total), jnp.zeros(scores.shape, q.dtype)
+
+        # Unless a branch parts the two products, Triton has each warp group do all of the first.
+        any_left = split * split_size + number * tile < indices.shape[1]
+        peak, total, weights = lax.cond(any_left, weigh, nothing)
+        decay = jnp.exp2(partial.peak - peak)
+        values = partial.values * decay[:, None] + matmul(weights, keys[0])
+        return _Partial(peak, partial.total * decay + total, values)
 
     empty = _empty(together, len(channels))
     partial = loop(0, pl.cdiv(split_size, tile), add_tile, empty)
@@ -160,17 +168,23 @@ def _attend_split(
 def _merge_splits(splits: _Partial, sink: Ref, out: Ref) -> None:
     token, channels = pl.program_id(0), iota(out.shape[2])
     heads = pl.program_id(1) * sizes.MERGED_HEADS + iota(sizes.MERGED_HEADS)
+    num_splits = splits.peak.shape[1]
+    lanes = iota(min(num_splits, sizes.MERGED_SPLITS))[:, None]
 
-    def add_split(split: Array, merged: _Partial) -> _Partial:
-        own_peak = load(splits.peak, token, split, heads)
-        values = load(splits.values, token, split, heads[:, None], channels)
-        peak = jnp.maximum(merged.peak, own_peak)
-        old, new = jnp.exp2(merged.peak - peak), jnp.exp2(own_peak - peak)
-        total = merged.total * old + load(splits.total, token, split, heads) * new
-        return _Partial(peak, total, merged.values * old[:, None] + values * new[:, None])
+    def add_splits(tile: Array, merged: _Partial) -> _Partial:
+        own = tile * len(lanes) + lanes
+        peaks = load(splits.peak, token, own, heads, fill=_NO_PEAK)
+        values = load(splits.values, token, own[..., None], heads[:, None], channels)
+        peak = jnp.maximum(merged.peak, jnp.max(peaks, axis=0))
+        old, new = jnp.exp2(merged.peak - peak), jnp.exp2(peaks - peak)
+        return _Partial(
+            peak,
+            merged.total * old + jnp.sum(load(splits.total, token, own, heads) * new, axis=0),
+            merged.values * old[:, None] + jnp.sum(values * new[..., None], axis=0),
+        )
 
     empty = _empty(len(heads), len(channels))
-    merged = loop(0, splits.peak.shape[1], add_split, empty)
+    merged = loop(0, pl.cdiv(num_splits, len(lanes)), add_splits, empty)
     store(out, token, heads[:, None], channels, value=merged.finish(load(sink, heads)))
 
 

@@ -12,7 +12,15 @@ from jaxtyping import Int
 from jaxspec.pallas import sizes
 from jaxspec.pallas.filters import filter_row
 from jaxspec.pallas.lowering import Backend, Ref, iota, load, loop, publish, store
-from jaxspec.pallas.rows import BLOCK_TABLES, FILTER_TABLES, Rows, Tables, block_ids
+from jaxspec.pallas.rows import (
+    BLOCK_TABLES,
+    FILTER_TABLES,
+    WITHIN_BLOCK,
+    Rows,
+    Tables,
+    by_block,
+    striped_ids,
+)
 from jaxspec.pallas.stages import Stage, on_own_row
 from jaxspec.rules.distribution import scale_of, weigh
 from jaxspec.rules.noise import BLOCK
@@ -23,8 +31,14 @@ def survey(
 ) -> list[Rows]:
     """Fills in the tables of all the sources' rows, in shared launches."""
     num_tiles = max(pl.cdiv(source.logits.shape[1], sizes.SURVEY.tile) for source in sources)
+    run = 1 if stage.wanted is None else sizes.LATER_TILES
     sources = stage.fill(
-        _survey_blocks, BLOCK_TABLES, sources, (num_tiles,), sizes.SURVEY.num_warps, backend
+        functools.partial(_survey_blocks, run=run),
+        BLOCK_TABLES,
+        sources,
+        (pl.cdiv(num_tiles, run),),
+        sizes.SURVEY.num_warps,
+        backend,
     )
     if not filtered:
         return sources
@@ -42,10 +56,16 @@ def survey_row(source: Rows, row: Int[Array, ""]) -> None:
         publish(source.cuts)
 
 
-def _survey_blocks(sources: Sequence[Rows], wanted: Ref | None, out: Sequence[Tables]) -> None:
-    tile, size = pl.program_id(1), sizes.SURVEY.tile
-    blocks = tile * (size // BLOCK) + iota(size // BLOCK)
-    on_own_row(functools.partial(_survey_tile, tile, size), sources, wanted, out, blocks)
+def _survey_blocks(
+    sources: Sequence[Rows], wanted: Ref | None, out: Sequence[Tables], *, run: int
+) -> None:
+    first, size = pl.program_id(1) * run, sizes.SURVEY.tile
+
+    def survey_run(source: Rows, row: Int[Array, ""]) -> None:
+        loop(0, run, lambda tile, _: _survey_tile(first + tile, size, source, row), None)
+
+    blocks = first * (size // BLOCK) + iota(run * size // BLOCK)
+    on_own_row(survey_run, sources, wanted, out, blocks)
 
 
 def _filter_rows(sources: Sequence[Rows], wanted: Ref | None, out: Sequence[Tables]) -> None:
@@ -55,9 +75,14 @@ def _filter_rows(sources: Sequence[Rows], wanted: Ref | None, out: Sequence[Tabl
 def _survey_tile(tile: Int[Array, ""], size: int, source: Rows, row: Int[Array, ""]) -> None:
     blocks = source.tile_blocks(size)
     blocks += tile * len(blocks)
-    logits = source.load_logits(row, block_ids(blocks))
+    logits = by_block(source.load_logits(row, striped_ids(blocks, sizes.SURVEY_STRIPE)))
     scale = scale_of(load(source.sampling.temperature))
-    peaks = jnp.max(logits, axis=1)
+    peaks = jnp.max(logits, WITHIN_BLOCK)
     origins = jnp.where(peaks == -math.inf, 0, peaks)
     store(source.peaks, row, blocks, value=peaks)
-    store(source.masses, row, blocks, value=jnp.sum(weigh(logits, origins[:, None], scale), axis=1))
+    store(
+        source.masses,
+        row,
+        blocks,
+        value=jnp.sum(weigh(logits, origins[:, None], scale), WITHIN_BLOCK),
+    )

@@ -1,60 +1,78 @@
 """Exact top-k without a sort. The k best groups of neighbours hold the k best scores."""
 
 import functools
-from collections.abc import Callable
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
 
 from jaxspec.pallas import sizes
+from jaxspec.pallas.compaction import WORD, write_best
 from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, publish, store
 from jaxspec.pallas.ranks import Bracket, Ranks
 from jaxspec.rules.chain import PADDING
-from jaxspec.rules.ranking import Pages, rank
+from jaxspec.rules.ranking import Pages, rank_of
 
 
 def top_k_indices(
-    scores: Float[Array, "T L"],
-    lengths: Int[Array, " T"],
-    pages: Pages | None,
-    k: int,
-    *,
-    backend: Backend,
+    scores: Float[Array, "T L"], lengths: Int[Array, " T"], k: int, *, backend: Backend
 ) -> Int[Array, "T k"]:
-    num_rows, size = scores.shape
-    group, maxima, out = sizes.top_k_group(size, k), None, [(num_rows, k)]
-    if group > 1:
+    (num_rows, size), maxima = scores.shape, None
+    if (group := sizes.top_k_group(size, k)) > 1:
         maxima = launch(
-            functools.partial(_group_maxima, group=group, k=k),
+            functools.partial(_group_maxima, group=group),
             scores,
             lengths,
-            out=jax.ShapeDtypeStruct((num_rows, pl.cdiv(size, group)), jnp.uint32),
+            out=maxima_shape(scores, group),
             grid=(num_rows, pl.cdiv(size, sizes.MAXIMA.tile)),
             num_warps=sizes.MAXIMA.num_warps,
             backend=backend,
         )
-        out.append((num_rows, k))
+    return select(scores, maxima, lengths, None, k, backend)
+
+
+def select(
+    scores: Float[Array, "T L"],
+    maxima: UInt32[Array, "T groups"] | None,
+    lengths: Int[Array, " T"],
+    pages: Pages | None,
+    k: int,
+    backend: Backend,
+) -> Int[Array, "T k"]:
+    """Needs `maxima` where `sizes.top_k_group` is above 1. With `pages`, gives slots."""
+    num_rows, size = scores.shape
+    group = sizes.top_k_group(size, k)
     return launch(
         functools.partial(_select_scores, group=group),
         scores,
         lengths,
         pages,
         maxima,
-        out=[jax.ShapeDtypeStruct(shape, jnp.int32) for shape in out],
+        out=[jax.ShapeDtypeStruct((num_rows, k), jnp.int32)] * (1 if maxima is None else 2),
         grid=(num_rows,),
         num_warps=sizes.top_k_warps(max(size // group, min(k * group, size))),
         backend=backend,
     )[0]
 
 
-def _group_maxima(scores: Ref, lengths: Ref, out: Ref, *, group: int, k: int) -> None:
-    row, groups = pl.program_id(0), iota(sizes.MAXIMA.tile // group)
+def maxima_shape(scores: Array | jax.ShapeDtypeStruct, group: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((scores.shape[0], pl.cdiv(scores.shape[1], group)), jnp.uint32)
+
+
+def write_maxima(
+    scores: Ref, lengths: Ref, out: Ref, row: Array, groups: Array, group: int
+) -> None:
+    ranks = _ranks_from(scores, row, _length_of(scores, lengths, row), groups * group, group)
+    store(out, row, groups, value=jnp.max(ranks, axis=-1))
+
+
+def _group_maxima(scores: Ref, lengths: Ref, out: Ref, *, group: int) -> None:
+    groups = iota(sizes.MAXIMA.tile // group)
     groups += pl.program_id(1) * len(groups)
-    ranks = _reader(scores, lengths, k)(groups[:, None] * group + iota(group))
-    store(out, row, groups, value=jnp.max(ranks, axis=1))
+    write_maxima(scores, lengths, out, pl.program_id(0), groups, group)
 
 
 def _select_scores(
@@ -66,62 +84,62 @@ def _select_scores(
     *,
     group: int,
 ) -> None:
-    row, k, ranks_at = pl.program_id(0), out[0].shape[1], _reader(scores, lengths, out[0].shape[1])
-    size, bracket = scores.shape[1], None
+    row, k = pl.program_id(0), out[0].shape[1]
+    length, places = _length_of(scores, lengths, row), iota(k)
 
-    def position_of(places: Array) -> Array:
-        if maxima is None:
-            return places
-        width = jnp.int32(group)
-        return load(out[1], row, lax.div(places, width), fill=PADDING) * width + (
-            places & width - 1
+    def among_all() -> tuple[Ranks, Bracket]:
+        def read(words: Array) -> tuple[Array, Array]:
+            return words * WORD, _ranks_from(scores, row, length, words * WORD, WORD)
+
+        ranks = Ranks.read(read, pl.cdiv(scores.shape[1], WORD), WORD)
+        return ranks, ranks.span(length)
+
+    def among_best_groups(maxima: Ref, best: Ref) -> tuple[Ranks, Bracket]:
+        def read_maxima(words: Array) -> tuple[Array, Array]:
+            return words * WORD, load(maxima, row, words[:, None] * WORD + iota(WORD))
+
+        def read(words: Array) -> tuple[Array, Array]:
+            chosen = load(best, row, lax.div(words, jnp.int32(per_group)), fill=PADDING)
+            starts = chosen * group + (words & per_group - 1) * width
+            return starts, _ranks_from(scores, row, length, starts, width)
+
+        groups = Ranks.read(read_maxima, pl.cdiv(maxima.shape[1], WORD), WORD)
+        span = groups.span(lax.div(length - 1, jnp.int32(group)) + 1)
+        worst = groups.narrow(span, k)
+        write_best(best, row, groups, worst)
+        publish(best)
+
+        width, per_group = min(group, WORD), pl.cdiv(group, WORD)
+        ranks = Ranks.read(read, k * per_group, width)
+        count = ranks.count_from(worst.low)
+        # With fewer than k groups, scores below the worst group's best may count too.
+        return ranks, lax.cond(
+            count >= k,
+            lambda: span._replace(low=worst.low, from_low=count),
+            lambda: span._replace(low=ranks.least_from(jnp.uint32(1)), from_low=length),
         )
 
-    if maxima is not None:
-        groups = Ranks.read(lambda places: load(maxima, row, places), maxima.shape[1])
-        span = groups.span()
-        bracket = groups.narrow(span, k)
-        _write_best(out[1], groups, bracket, lambda places: places)
-        publish(out[1])
-        size = k * group
+    def choose() -> None:
+        ranks, bracket = among_all() if maxima is None else among_best_groups(maxima, out[1])
+        write_best(out[0], row, ranks, ranks.narrow(bracket, k))
 
-    candidates = Ranks.read(lambda places: ranks_at(position_of(places)), size)
-    if bracket is None:
-        bracket = candidates.span()
-    else:  # with k groups, k scores are at least as good as the worst; with fewer, any may count
-        low = jnp.where(bracket.from_low >= k, bracket.low, 1)
-        bracket = span._replace(low=low, from_low=candidates.count_from(low))
-    _write_best(out[0], candidates, candidates.narrow(bracket, k), position_of)
+    whole_row = jnp.where((length <= k) & (places < length), places, PADDING)
+    for chosen in out:
+        store(chosen, row, places, value=whole_row)
+    publish(out[0])
+    pl.when(length > k)(choose)
     if pages is not None:
         publish(out[0])
-        places = iota(k)
         store(out[0], row, places, value=pages.slots_of(load, load(out[0], row, places)))
 
 
-def _reader(scores: Ref, lengths: Ref, k: int) -> Callable[[Array], Array]:
-    row = pl.program_id(0)
-    length = jnp.clip(load(lengths, row), 0, scores.shape[1])
-    return lambda positions: rank(load(scores, row, positions), positions, length, k)
+def _length_of(scores: Ref, lengths: Ref, row: Int[Array, ""]) -> Int[Array, ""]:
+    return jnp.clip(load(lengths, row), 0, scores.shape[1])
 
 
-def _write_best(
-    out: Ref, ranks: Ranks, bracket: Bracket, value_of: Callable[[Array], Array]
-) -> None:
-    """Lists all that lie above the bracket and the first within it, in order, then -1."""
-    row, k = pl.program_id(0), out.shape[1]
-    quota = k - bracket.from_high
-
-    def write(places: Array, tile: Array, seen: tuple[Array, Array]) -> tuple[Array, Array]:
-        # One running sum counts both kinds, each in 16 bits.
-        kinds = jnp.where(tile >= bracket.high, 1 << 16, (tile >= bracket.low).astype(jnp.int32))
-        runs = kinds.reshape(-1, min(len(tile), sizes.SCAN_RUN))
-        totals = jnp.sum(runs, axis=1, dtype=jnp.int32)
-        before = (jnp.cumsum(runs, axis=1) + (jnp.cumsum(totals) - totals)[:, None]).ravel() - kinds
-        above, within = seen[0] + (before >> 16), seen[1] + (before & 0xFFFF)
-        chosen = (kinds > 1) | ((kinds == 1) & (within < quota))
-        store(out, row, above + jnp.minimum(within, quota), value=value_of(places), where=chosen)
-        total = jnp.sum(totals, dtype=jnp.int32)
-        return seen[0] + (total >> 16), seen[1] + (total & 0xFFFF)
-
-    ranks.fold(write, (jnp.int32(0), jnp.int32(0)))
-    store(out, row, iota(k), value=PADDING, where=iota(k) >= bracket.from_low)
+def _ranks_from(
+    scores: Ref, row: Array, length: Array, starts: Int[Array, " n"], width: int
+) -> UInt32[Array, "n width"]:
+    positions = starts[:, None] + iota(width)
+    values = load(scores, row, positions, fill=-math.inf).astype(jnp.float32)
+    return jnp.where(positions < length, rank_of(values), 0)

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Int, UInt32
 
 from jaxspec.pallas import sizes
-from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, store
+from jaxspec.pallas.lowering import Backend, Ref, iota, launch, load, pick, store
 from jaxspec.pallas.planning import planned
 from jaxspec.pallas.race import draw, draw_within, load_noise
 from jaxspec.pallas.rows import Rows
@@ -19,7 +19,7 @@ from jaxspec.pallas.softmax import Softmax
 from jaxspec.pallas.stages import Stage
 from jaxspec.pallas.survey import survey
 from jaxspec.pallas.verdict import store_verdict, verdict_shape
-from jaxspec.rules.chain import PADDING, Odds, Verdict, at_row, stop_by_match, verify_by_ratio
+from jaxspec.rules.chain import PADDING, Odds, Verdict, stop_by_match, verify_by_ratio
 from jaxspec.rules.drafts import Drafts
 from jaxspec.rules.noise import Stream
 
@@ -88,7 +88,7 @@ def _match_drafts(drafts: Drafts, samples: Ref, out: Verdict) -> None:
     tokens, _, known = drafts.read(load, rows)
     sampled = load(samples, rows)
     stop = stop_by_match(tokens, known, sampled)
-    store_verdict(out, stop.verdict(tokens, at_row(sampled, stop.row)))
+    store_verdict(out, stop.verdict(tokens, pick(sampled, stop.row)))
 
 
 def _may_go_on(

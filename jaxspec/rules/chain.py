@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from jaxspec.pallas.lowering import loop
+from jaxspec.pallas.lowering import loop, pick
 from jaxspec.rules.noise import LARGEST_COIN, Noise
 
 PADDING = -1
@@ -88,7 +88,7 @@ class Odds(NamedTuple):
         ratios = self.target_probs * reciprocal(self.draft_probs)
 
         def advance(row: Array, reach: Array) -> Array:
-            following = jnp.minimum(at_row(reach * ratios, row), 1)
+            following = jnp.minimum(pick(reach * ratios, row), 1)
             return jnp.where(rows == row + 1, following, reach)
 
         return loop(0, num_drafts, advance, jnp.ones_like(ratios))
@@ -121,7 +121,7 @@ def verify_by_ratio(
         stop = odds.stop(coins)
     else:
         stop, reach = odds.stop(jnp.zeros_like(coins)), odds.reach(block_size)
-        fails = ~stop.rejected & ~passes(at_row(coins, stop.row), 1, at_row(reach, stop.row))
+        fails = ~stop.rejected & ~passes(pick(coins, stop.row), 1, pick(reach, stop.row))
         status = jnp.where(fails, stop.status & ~Status.BAD_TARGET_ROW.value, stop.status)
         stop = Stop(stop.row - fails, status, stop.rejected | fails)
 
@@ -129,7 +129,7 @@ def verify_by_ratio(
         row, status, _ = state[0]
         discount, rival = jnp.float32(1), jnp.float32(0)
         if block_size is not None:
-            discount = reciprocal(at_row(reach, row))
+            discount = reciprocal(pick(reach, row))
             rival = (discount - 1) / noise.ahead(row).rival_clock()
         token = draw_residual(row, discount, rival)
         fails = (token == PADDING) & (rival > 0)
@@ -145,12 +145,6 @@ def stop_by_match(
 ) -> Stop:
     """Accepts drafts while they equal the target's own samples, which are -1 for a bad row."""
     return _first_stop(drafts, known, samples != PADDING, drafts == samples, jnp.int32(0))
-
-
-def at_row(values: Array, row: Int[Array, ""]) -> Array:
-    """`values[row]`, in a form that a kernel can apply to a tile."""
-    here = lax.iota(jnp.int32, len(values)) == row
-    return jnp.sum(jnp.where(here, values, 0), dtype=values.dtype)
 
 
 def is_plausible(draft_probs: Array) -> Array:

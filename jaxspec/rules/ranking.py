@@ -1,6 +1,7 @@
 """The order in which top-k ranks scores, and the pages that positions lie in."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +26,8 @@ def rank(
 
 
 def rank_of(scores: Float[Array, "..."]) -> UInt32[Array, "..."]:
-    sign, infinity = jnp.uint32(_SIGN), jnp.uint32(0x7F800000)
-    bits = lax.bitcast_convert_type(scores, jnp.uint32)
-    magnitude = bits & ~sign
-    ranks = jnp.where(bits >= sign, sign - magnitude, sign + magnitude)
-    return jnp.where((magnitude < infinity) | (bits == infinity), ranks, 0)
+    sign, bits = jnp.uint32(_SIGN), lax.bitcast_convert_type(scores, jnp.uint32)
+    return jnp.where(scores > -math.inf, jnp.where(bits >= sign, 0 - bits, bits | sign), 0)
 
 
 def score_of(ranks: UInt32[Array, "..."]) -> Float[Array, "..."]:

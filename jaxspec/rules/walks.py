@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jaxspec.pallas.lowering import exact_divide
+from jaxspec.pallas.lowering import exact_divide, pick
 from jaxspec.rules.chain import (
     PADDING,
     Status,
     Verdict,
-    at_row,
     is_plausible,
     passes,
     reciprocal,
@@ -226,7 +225,7 @@ class _Share(NamedTuple):
     undrawn: Array  # the draft's mass without the rejected children
 
     def at(self, node: Scalar) -> "_Share":
-        return _Share(*(at_row(field, node) for field in self))
+        return _Share(*(pick(field, node) for field in self))
 
 
 class _Walk(NamedTuple):

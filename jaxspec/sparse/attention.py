@@ -58,17 +58,20 @@ def sparse_attention(
     value_dim = width if value_dim is None else checks.count("value_dim", value_dim, 1)
     if value_dim > width:
         raise ValueError(f"value_dim must be at most {width}; got {value_dim}")
+    pool_scales = _check_scales(pool, pool_scales)
+    small_rows = pool_scales is not None and pool_scales.shape[1] <= 8 and width == value_dim == 512
+    architecture = devices.architecture_of(devices.default_device())
     return _sparse_attention(
         q,
         pool,
-        _check_scales(pool, pool_scales),
+        pool_scales,
         indices if indices.size else jnp.full((num_tokens, 1), -1, jnp.int32),
         checks.operand("scale", jnp.asarray(scale, jnp.float32), ()),
         checks.operand("sink", sink, (num_heads,)).astype(jnp.float32),
         value_dim=value_dim,
         split_size=None if split_size is None else checks.count("split_size", split_size, 1),
         widen=formats.needs_widening(pool.dtype),
-        size=sizes.attention(devices.architecture_of(devices.default_device())),
+        size=sizes.attention(architecture, width * q.dtype.itemsize, small_rows),
         implementation=implementation,
     )
 

@@ -9,7 +9,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxspec import checks
+from jaxspec.fp8.formats import needs_widening
 from jaxspec.implementation import Implementation, run
+from jaxspec.pallas import index_scores as score_kernels
 from jaxspec.pallas import top_k as kernels
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.indexing import take
@@ -46,9 +48,8 @@ def top_k_indices(
     """
     scores = checks.operand("scores", scores, ("T", "L"))
     lengths = checks.integers("lengths", lengths, (len(scores),))
-    return _select(
-        lax.stop_gradient(scores), lengths, None, checks.count("k", k, 1), implementation
-    )
+    k = checks.count("k", k, 1)
+    return _top_k_indices(lax.stop_gradient(scores), lengths, k, implementation)
 
 
 def index_top_k(
@@ -68,14 +69,10 @@ def index_top_k(
     cache, k = checked(cache), checks.count("k", k, 1)
     queries = check_queries(q, weights, lengths, cache)
     queries, cache = lax.stop_gradient((queries, cache))
-    pages = cache.pages(page_table)
+    pages, widen = cache.pages(page_table), needs_widening(cache.codes.dtype)
 
     def select(queries: tuple[Array, ...]) -> Array:
-        q, weights, lengths = queries
-        scores = index_scores(
-            q, weights, cache, pages.table, lengths, implementation=implementation
-        )
-        return _select(scores, lengths, pages, k, implementation)
+        return _index_top_k(queries, cache, pages, k, widen, implementation)
 
     count = len(queries[0])
     chunk = max(SCORES_AT_ONCE // (len(pages.table) * pages.size), SMALLEST_CHUNK)
@@ -86,25 +83,43 @@ def index_top_k(
     return chosen.reshape(-1, k)[:count]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _select(
-    scores: Array,
-    lengths: Array,
-    pages: Pages | None,
-    k: int,
-    implementation: Implementation | None,
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _top_k_indices(
+    scores: Array, lengths: Array, k: int, implementation: Implementation | None
 ) -> Array:
     return run(
         implementation,
-        lambda: _definition(scores, lengths, pages, k),
-        lambda backend: kernels.top_k_indices(scores, lengths, pages, k, backend=backend),
+        lambda: _definition(scores, lengths, k),
+        lambda backend: kernels.top_k_indices(scores, lengths, k, backend=backend),
     )
 
 
-def _definition(scores: Array, lengths: Array, pages: Pages | None, k: int) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _index_top_k(
+    queries: tuple[Array, ...],
+    cache: IndexCache,
+    pages: Pages,
+    k: int,
+    widen: bool,
+    implementation: Implementation | None,
+) -> Array:
+    q, weights, lengths = queries
+
+    def definition() -> Array:
+        scores = index_scores(q, weights, cache, pages.table, lengths, implementation="xla")
+        return pages.slots_of(take, _definition(scores, lengths, k))
+
+    arguments = q, weights, cache.codes, cache.scales, pages, lengths, k
+    return run(
+        implementation,
+        definition,
+        lambda backend: score_kernels.index_top_k(*arguments, widen=widen, backend=backend),
+    )
+
+
+def _definition(scores: Array, lengths: Array, k: int) -> Array:
     size = scores.shape[1]
     ranks = rank(scores, jnp.arange(size), jnp.minimum(lengths, size)[:, None], k)
     best, positions = lax.top_k(jnp.pad(ranks, ((0, 0), (0, max(k - size, 0)))), k)
     positions = jnp.sort(jnp.where(best > 0, positions, size), axis=1)
-    positions = jnp.where(positions < size, positions, PADDING)
-    return positions if pages is None else pages.slots_of(take, positions)
+    return jnp.where(positions < size, positions, PADDING)

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.extend.random import threefry2x32_p
 
-from jaxspec.pallas.lowering import LoweringError, iota, launch, load, programs_in, store
+from jaxspec.pallas.lowering import LoweringError, iota, launch, load, pick, programs_in, store
 
 FLOATS = np.float32(
     [-np.inf, -7.5, -1e-9, 0, 3e-6, 0.25, 2, 2, 1e30, np.inf, np.nan, -1, 1, 5, 6, 7]
@@ -52,6 +52,9 @@ FUNCTIONS = {
     "unsigned": (INTEGERS.view(np.uint32), lambda x: (x >> 4) + (x > jnp.uint32(2**31))),
     "cumsum": (INTEGERS, jnp.cumsum),
     "two axes": (INTEGERS, lambda x: jnp.sum(x[:, None] * iota(4), 1) + jnp.max(x[:, None] - x)),
+    "leading axes": (INTEGERS, lambda x: jnp.max(x[:, None] + iota(8).reshape(2, 1, 4), (0, 2))),
+    "pick one, or none": (FLOATS, lambda x: pick(x, jnp.int32(5)) + pick(x, jnp.int32(-1))),
+    "pick several": (INTEGERS, lambda x: pick(x, 3 * iota(16) - 7)),
     "carries swap together": (INTEGERS, fibonacci),
     "while": (INTEGERS, lambda x: lax.while_loop(lambda x: jnp.max(x) > 9, lambda x: x >> 1, x)),
     "switch": (INTEGERS, lambda x: lax.switch(jnp.max(x) & 1, [abs, lambda x: ~x, lambda x: x], x)),

@@ -76,6 +76,19 @@ def test_positions_become_slots_and_padding_stays_padding(implementation, fp8_dt
     assert slots.tolist() == [[321, 129, -1], [-1] * 3]
 
 
+def test_scoring_and_selecting_in_a_long_table(implementation, monkeypatch):
+    monkeypatch.setattr("jaxspec.pallas.sizes.UNGROUPED_UP_TO", 64)
+    random = np.random.default_rng(0)
+    keys, q = (random.integers(-4, 5, shape).astype("f4") for shape in ((9, 64, 2), (3, 1, 2)))
+    keys[0] = NAN  # past every length
+    table, lengths = np.array([7, 2, 5, 1, 8, 3, 0]), [380, 65, 4]
+    cache = IndexCache(keys, np.ones((9, 64), "f4"))
+    slots = index_top_k(q, np.ones((3, 1)), cache, table, lengths, 5, implementation=implementation)
+    scores = np.maximum(q[:, 0] @ keys[table].reshape(-1, 2).T, 0)
+    best = np.array([expected_top_k(*row, 5) for row in zip(scores, lengths, strict=True)])
+    assert slots.tolist() == np.where(best < 0, -1, table[best // 64] * 64 + best % 64).tolist()
+
+
 def test_prefill_in_chunks(implementation, monkeypatch):
     monkeypatch.setattr(selection, "SCORES_AT_ONCE", 1)
     random = np.random.default_rng(0)

@@ -1,6 +1,15 @@
 """Runs a Pallas kernel as Triton or in the Pallas interpreter. Knows no particular kernel."""
 
-from jaxspec.pallas.lowering.intrinsics import Ref, exact_divide, iota, load, loop, publish, store
+from jaxspec.pallas.lowering.intrinsics import (
+    Ref,
+    exact_divide,
+    iota,
+    load,
+    loop,
+    pick,
+    publish,
+    store,
+)
 from jaxspec.pallas.lowering.launcher import Backend, ShardedOperandError, launch
 from jaxspec.pallas.lowering.program import Program, programs_in
 from jaxspec.pallas.lowering.syntax import LoweringError
@@ -16,6 +25,7 @@ __all__ = [
     "launch",
     "load",
     "loop",
+    "pick",
     "programs_in",
     "publish",
     "store",

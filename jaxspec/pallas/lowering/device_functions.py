@@ -24,6 +24,13 @@ def argmax(x: tl.tensor, places: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def pick(x: tl.tensor, places: tl.tensor) -> tl.tensor:
+    inside = (places >= 0) & (places < x.shape[0])
+    found = tl.gather(x, tl.where(inside, places, tl.zeros((1,), tl.int32)), 0)
+    return tl.where(inside, found, 0).to(x.dtype)
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     """Kahan's form, in which the rounding of `1 + x` cancels."""
     rounded = (1 + x) - 1

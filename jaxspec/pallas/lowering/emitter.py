@@ -18,7 +18,9 @@ source_info_util.register_exclusion(str(PurePath(__file__).with_name("intrinsics
 class Emitter:
     """Collects a function's body, each run of lines headed by the Pallas line that made it."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_stages: int) -> None:
+        # Asked of each loop, Triton fetches all its loads ahead, and not just matrix operands.
+        self._stages = f", num_stages={num_stages}" if num_stages > 1 else ""
         self.lines: list[str] = []
         self._depth = 1
         self._names = (f"v{number}" for number in itertools.count())
@@ -97,7 +99,8 @@ class Emitter:
         carry = self._declare(equation.outvars)
         fixed = len(arguments) - len(carry)
         self._assign(carry, _distinct(arguments[fixed:]))
-        with self._block(f"for _{next(self._names)} in range({equation.params['length']}):"):
+        turns = f"tl.range({equation.params['length']}{self._stages})"
+        with self._block(f"for _{next(self._names)} in {turns}:"):
             self._assign(carry, self.inline(body, arguments[:fixed] + carry))
         return carry
 

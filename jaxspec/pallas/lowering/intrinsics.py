@@ -1,4 +1,4 @@
-"""What kernels need and Pallas lacks: accesses that stay in bounds, and exact division.
+"""What kernels need and Pallas lacks: accesses that stay in bounds, indexing, and exact division.
 
 An intrinsic is a named `jax.jit` function. The Pallas interpreter runs its body; the
 lowering sees its name and emits the Triton form instead.
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 
 # A kernel's view of an operand. Pallas exports no type for it.
 Ref = Any
@@ -60,6 +60,12 @@ def exact_divide(x: Array, y: Array) -> Array:
     # XLA approximates, or multiplies by a reciprocal; in float64 neither reaches float32's bits.
     with jax.enable_x64(True):
         return (x.astype(jnp.float64) / y.astype(jnp.float64)).astype(jnp.float32)
+
+
+@jax.jit
+def pick(values: Shaped[Array, " n"], places: Int[Array, "*m"]) -> Shaped[Array, "*m"]:
+    """`values[places]` of a tile, for one place or a row of them; 0 where there is none."""
+    return values.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 @jax.jit

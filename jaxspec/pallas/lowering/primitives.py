@@ -87,8 +87,11 @@ def _iota(*, dtype: np.dtype, shape: tuple[int, ...], dimension: int, **_: Any) 
 def _reduction(template: str) -> Rule:
     def rule(x: Value, *, axes: tuple[int, ...], **_: Any) -> str:
         text = x.text
-        for axis in sorted(axes, reverse=True):
-            text = template.format(x=text, axis=axis, dtype=triton_dtype(x.dtype))
+        if len(axes) == len(x.shape) > 1:  # one exchange between warps, and not one for each axis
+            text, axes = f"tl.reshape({x}, ({math.prod(x.shape)},))", (0,)
+        # Leading axes go first, since they tend to lie within a thread.
+        for done, axis in enumerate(sorted(axes)):
+            text = template.format(x=text, axis=axis - done, dtype=triton_dtype(x.dtype))
         return text
 
     return rule
@@ -121,6 +124,11 @@ def _dot(
 
 def _cumsum(x: Value, *, axis: int, reverse: bool) -> str:
     return f"tl.cumsum({x}, {axis}, reverse={reverse})"
+
+
+def _pick(x: Value, places: Value) -> str:
+    found = f"pick({x}, {places})"
+    return found if places.shape else f"tl.sum({found}, 0).to({triton_dtype(x.dtype)})"
 
 
 def _pointer(ref: Value, indices: tuple[Value, ...]) -> str:
@@ -199,6 +207,7 @@ PRIMITIVES: dict[str, Rule] = {
 
 INTRINSICS: dict[str, Rule] = {
     "exact_divide": _call("tl.div_rn"),
+    "pick": _pick,
     "publish": lambda _: "tl.debug_barrier()",
     "masked_load": _masked_load,
     "masked_store": _masked_store,

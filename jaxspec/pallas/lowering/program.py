@@ -44,7 +44,7 @@ class Program:
             Value(re.sub(r"\W+", "_", label).strip("_") + "_ptr", var.aval.shape, var.aval.dtype)
             for label, var in zip(jaxpr.debug_info.arg_names, jaxpr.invars, strict=True)
         ]
-        emitter = Emitter()
+        emitter = Emitter(int(sizes["num_stages"]))
         axes = {f"batch_{level}": axis.size for level, axis in enumerate(batch)}
         axes |= {f"program_{number}": size for number, size in enumerate(grid)}
         grid_size = 1

@@ -1,0 +1,153 @@
+"""Calls of vLLM, SGLang and DeepGEMM on our inputs. Only these need PyTorch."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+import jaxspec
+from benchmarks.contest import Call
+from benchmarks.timing import CALLS
+
+
+def entrant(make: Callable[..., Call], *arguments: Any) -> dict[str, Call]:
+    """`{"peer": make(*arguments)}`, or nothing if that peer is missing or cannot run here."""
+    try:
+        call = make(*arguments)
+        call(0)
+    except Exception as error:
+        _say_once(f"No peer from {make.__name__}: {type(error).__name__}: {error}")
+        return {}
+
+    def finished(number: int) -> Any:
+        import torch
+
+        result = call(number)
+        torch.cuda.synchronize()
+        return result
+
+    return {"peer": finished}
+
+
+def vllm_verify(
+    tokens: Array, target: Array, draft: Array | None, sampling: jaxspec.Sampling, method: str
+) -> Call:
+    """Its call gives the tokens, and how many each sequence has."""
+    import torch
+    from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
+    from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
+
+    batch, width, _ = target.shape
+    arange = functools.partial(torch.arange, dtype=torch.int32, device="cuda")
+    rows, logits = arange(batch * width), _to_torch(target).flatten(0, 1)
+    cache = draft
+    if draft is not None:
+        cache = types.SimpleNamespace(values=_to_torch(draft), row_mapping=None)
+    verify = functools.partial(
+        rejection_sample,
+        draft_logits_cache=cache,
+        draft_sampled=_to_torch(jnp.pad(tokens, ((0, 0), (1, 0))).ravel()),
+        cu_num_logits=arange(batch + 1) * width,
+        pos=rows.long(),
+        idx_mapping=arange(batch),
+        expanded_idx_mapping=rows // width,
+        expanded_local_pos=rows % width,
+        temperature=_to_torch(sampling.temperature),
+        num_speculative_steps=width - 1,
+        use_block_verification=method == "block",
+    )
+    seeds = [arange(batch).long() + batch * number for number in range(CALLS)]
+    top_k, top_p = (_to_torch(x).repeat_interleave(width) for x in (sampling.top_k, sampling.top_p))
+    top_k = top_k if top_k.any() else None
+    if top_k is None and (top_p == 1).all():
+        return lambda number: verify(target_logits=logits, seed=seeds[number])
+
+    # The filter works in place on float32. Refreshing its input is a copy, which is not timed.
+    wide, scratch = logits.float(), logits.float()
+
+    def filter_and_verify(number: int) -> Any:
+        filtered = apply_top_k_top_p_triton(scratch.copy_(wide), top_k, top_p)
+        return verify(target_logits=filtered, seed=seeds[number])
+
+    return filter_and_verify
+
+
+def deep_gemm_scores(
+    q: Array, weights: Array, cache: jaxspec.IndexCache, table: Array, lengths: Array
+) -> Call:
+    """On Hopper, DeepGEMM takes at most two queries at once, so the call gives a list."""
+    import deep_gemm
+
+    packed, seen, page = (
+        _to_torch(cache.to_packed()),
+        _to_torch(lengths[:, :2]),
+        cache.codes.shape[1],
+    )
+    plan = deep_gemm.get_paged_mqa_logits_metadata(seen, page, deep_gemm.get_num_sms())
+    rest = seen, _to_torch(table), plan, table.shape[1] * page, False
+    parts = [
+        (_to_torch(q[:, i : i + 2]), packed, _to_torch(weights[:, i : i + 2]).flatten(0, 1))
+        for i in range(0, q.shape[1], 2)
+    ]
+    return lambda _: [deep_gemm.fp8_paged_mqa_logits(*part, *rest) for part in parts]
+
+
+def deep_gemm_prefill(q: Array, weights: Array, cache: jaxspec.IndexCache, ends: Array) -> Call:
+    import deep_gemm
+
+    keys = _to_torch(cache.codes).flatten(0, 1), _to_torch(cache.scales).ravel()
+    arguments = _to_torch(q), keys, *map(_to_torch, (weights, 0 * ends, ends))
+    return lambda _: deep_gemm.fp8_mqa_logits(*arguments, False)
+
+
+def sglang_top_k(scores: Array, lengths: Array, k: int) -> Call:
+    select, theirs = _selector(lengths, k, None, 64), _to_torch(scores)
+    return lambda _: select(theirs)
+
+
+def deep_gemm_and_sglang_top_k(
+    q: Array, weights: Array, cache: jaxspec.IndexCache, table: Array, lengths: Array, k: int
+) -> Call:
+    score = deep_gemm_scores(q, weights, cache, table, lengths)
+    pages = _to_torch(table.repeat(q.shape[1], axis=0))
+    select = _selector(lengths.ravel(), k, pages, cache.codes.shape[1])
+    return lambda number: select(score(number)[0])
+
+
+def sglang_attention(q: Array, pool: Array, indices: Array, sink: Array, scale: float) -> Call:
+    from sglang.kernels.ops.attention.dsv4.unified_kv_kernels import paged_decode
+
+    starts = indices.shape[1] * jnp.arange(len(q) + 1)
+    theirs = [*map(_to_torch, (q, pool, indices.ravel(), starts, sink))]
+    return lambda _: paged_decode.sparse_attn_v4_paged_decode(*theirs, scale, None)
+
+
+def _selector(lengths: Array, k: int, pages: Any, page_size: int) -> Callable[[Any], Any]:
+    import torch
+    from sglang.kernels.ops.attention.dsv4 import topk
+
+    seen, out = _to_torch(lengths), torch.empty(len(lengths), k, dtype=torch.int32, device="cuda")
+    plan = topk.plan_topk_v2(seen)
+
+    def select(scores: Any) -> Any:
+        topk.topk_transform_paged_v2(scores, seen, pages, out, page_size, plan, deterministic=True)
+        return out
+
+    return select
+
+
+def _to_torch(array: Any) -> Any:
+    import torch
+
+    if array.dtype == jnp.float8_e4m3fn:
+        return torch.from_dlpack(array.view(jnp.uint8)).view(torch.float8_e4m3fn)
+    return torch.from_dlpack(array)
+
+
+@functools.cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,37 @@
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import peers, report
+from benchmarks.contest import agreement
+
+
+@pytest.mark.parametrize("theirs", [[1, 2.1], [1, np.nan]])
+def test_a_different_result_stops_the_benchmark(theirs):
+    calls = {"jaxspec": lambda _: [1, 2], "xla": lambda _: [1, 2]}
+    assert agreement(calls, 1e-6)() == {"error_from_xla": 0}
+    with pytest.raises(AssertionError, match="peer differs"):
+        agreement(calls | {"peer": lambda _: theirs}, 1e-6)()
+
+
+def test_a_peer_that_cannot_run_is_named_and_left_out(capsys):
+    def broken():
+        return lambda number: 1 / number
+
+    assert peers.entrant(broken) == {}
+    assert "broken: ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_the_mean_counts_only_headline_shapes_that_have_a_peer(tmp_path):
+    cases = [(True, {"peer": 4}), (True, {"peer": 16}), (False, {"peer": 1}), (True, {"xla": 9})]
+    common = {"operation": "add", "bandwidth": 0.5, "matrix": 0}
+    results = [
+        {**common, "shape": str(number), "headline": headline, "us": {"jaxspec": 2, **others}}
+        for number, (headline, others) in enumerate(cases)
+    ]
+    report.save(results, {"device": "none"}, tmp_path)
+    assert json.loads((tmp_path / "kernels.json").read_text())["speedups"] == pytest.approx(
+        {"add": 4}
+    )
+    assert "| add | 1 | 2.0 |  | 16.0 | 8.00 | 50% |  |" in (tmp_path / "kernels.md").read_text()
