@@ -16,12 +16,12 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
-from jaxspec.drawing import all_probs
+from jaxspec import verifiers
 from jaxspec.implementation import Implementation, run
 from jaxspec.meshes import MODEL, split_axes
 from jaxspec.pallas.rows import Rows, block_ids
 from jaxspec.pallas.survey import survey
-from jaxspec.rules.chain import PADDING, Odds, Verdict, stop_by_match, verify_by_ratio
+from jaxspec.rules.chain import PADDING, Verdict
 from jaxspec.rules.distribution import scale_of, weigh
 from jaxspec.rules.drafts import Drafts, Weights
 from jaxspec.rules.filters import Ladder, find_cut
@@ -29,8 +29,6 @@ from jaxspec.rules.indexing import take
 from jaxspec.rules.methods import Verifier
 from jaxspec.rules.noise import BLOCK, Noise, Stream
 from jaxspec.rules.tree import Tree
-from jaxspec.rules.walks import Nodes, walk_by_match, walk_with_noise
-from jaxspec.verifiers import stored_row
 
 _NO_ID = 2**31 - 1
 
@@ -101,52 +99,9 @@ def verify(
 ) -> Verdict:
     def on_device(others: tuple[Noise, Tree | None, Drafts], sources: list[Rows]) -> Verdict:
         (noise, tree, drafts), sources = others, _surveyed(sources, implementation)
-        if tree is None:
-            return _verify_chain(noise, drafts, sources, verifier)
-        return _verify_tree(noise, Nodes(take, tree, drafts), sources, verifier)
+        return verifiers.verify(noise, tree, drafts, _distributions(sources, drafts), verifier)
 
     return _on_each_device(on_device, (noise, tree, drafts), sources, 1 + _is_alike(drafts))
-
-
-def _verify_chain(noise: Noise, drafts: Drafts, sources: list[Rows], verifier: Verifier) -> Verdict:
-    rows, size = jnp.arange(len(sources[0].logits), dtype=jnp.int32), drafts.target_size
-    tokens, columns, known = drafts.read(take, rows)
-    if verifier.matches_samples:
-        samples = jax.vmap(lambda row: _sample(noise.ahead(row), sources[0], row))(rows)
-        stop = stop_by_match(tokens, known, samples)
-        return stop.verdict(tokens, samples[stop.row])
-    p, q = _readers(sources, drafts)
-
-    def judge(row: Array, token: Array, column: Array) -> tuple[Array, ...]:
-        return (own := p(row)).usable, own.probs(token), q(row).probs(column)
-
-    def draw_residual(row: Array, discount: Array, rival: Array) -> Array:
-        weights = drafts.excess(take, p(row).probs, q(row).probs, discount)
-        return _draw(weights, size, noise.ahead(row), Stream.RESAMPLE, rival)
-
-    return verify_by_ratio(
-        Odds(tokens, known, *jax.vmap(judge)(rows, tokens, columns)),
-        noise,
-        draw_residual,
-        lambda row: _draw(p(row).probs, size, noise.ahead(row), Stream.RESAMPLE),
-        block_size=len(rows) - 1 if verifier.method == "block" else None,
-    )
-
-
-def _verify_tree(noise: Noise, nodes: Nodes, sources: list[Rows], verifier: Verifier) -> Verdict:
-    rows, size = jnp.arange(len(sources[0].logits), dtype=jnp.int32), nodes.drafts.target_size
-    if verifier.matches_samples:
-        return walk_by_match(
-            nodes, lambda node: _sample(noise.ahead(nodes.depth(node)), sources[0], node), rows
-        )
-    readers = _readers(sources, nodes.drafts)
-    end = walk_with_noise(verifier, nodes, readers, noise, _total, rows)
-    noise = noise.ahead(nodes.depth(end.node))
-    token, fallback = (
-        _draw(weights, size, noise, Stream.RESAMPLE)
-        for weights in (end.weights, readers[0](end.node).probs)
-    )
-    return nodes.verdict(end.node, end.status, jnp.where(token == PADDING, fallback, token), rows)
 
 
 def _is_alike(drafts: Drafts) -> bool:
@@ -154,11 +109,17 @@ def _is_alike(drafts: Drafts) -> bool:
     return drafts.columns is None and drafts.draft_size == drafts.target_size
 
 
-def _readers(sources: list[Rows], drafts: Drafts) -> list[Callable[[Array], Any]]:
+def _distributions(sources: list[Rows], drafts: Drafts) -> verifiers.Distributions:
     readers: list[Any] = [functools.partial(_Row.read, source) for source in sources]
     if len(sources) > 1 and not _is_alike(drafts):
-        readers[1] = functools.partial(stored_row, all_probs(sources[1]))
-    return readers
+        readers[1] = verifiers.reader_of(sources[1])
+    return verifiers.Distributions(
+        len(sources[0].logits),
+        readers,
+        lambda row, noise: _sample(noise, sources[0], row),
+        lambda weights, *race: _draw(weights, drafts.target_size, Stream.RESAMPLE, *race),
+        _total,
+    )
 
 
 def _on_each_device(
@@ -199,7 +160,7 @@ def _surveyed(sources: list[Rows], implementation: Implementation | None) -> lis
 
 def _sample(noise: Noise, source: Rows, row: Array) -> Int[Array, ""]:
     size = source.logits.shape[1] * lax.axis_size(MODEL)
-    return _draw(_Row.read(source, row).probs, size, noise, Stream.SAMPLE)
+    return _draw(_Row.read(source, row).probs, size, Stream.SAMPLE, noise)
 
 
 def _total(weights: Weights, size: int) -> Float[Array, ""]:
@@ -208,7 +169,7 @@ def _total(weights: Weights, size: int) -> Float[Array, ""]:
 
 
 def _draw(
-    weights: Weights, size: int, noise: Noise, stream: Stream, rival: ArrayLike = 0
+    weights: Weights, size: int, stream: Stream, noise: Noise, rival: ArrayLike = 0
 ) -> Int[Array, ""]:
     """The races of `drawing.draw`. A block may lie across two devices."""
     width, every = size // lax.axis_size(MODEL), jnp.arange(-(-size // BLOCK), dtype=jnp.int32)

@@ -153,13 +153,9 @@ def _verify(
         return split_rows.verify(noise, tree, drafts, sources, verifier, implementation)
 
     def definition() -> Verdict:
-        if tree is None and verifier.matches_samples:
-            return verifiers.match_chain(noise, drafts, target)
-        if tree is None:
-            return verifiers.weigh_chain(noise, drafts, *sources, as_block=as_block)
-        if verifier.matches_samples:
-            return verifiers.match_tree(noise, tree, drafts, target)
-        return verifiers.weigh_tree(noise, tree, drafts, sources, verifier)
+        return verifiers.verify(
+            noise, tree, drafts, verifiers.Distributions.whole(sources), verifier
+        )
 
     def kernels(backend: Backend) -> Verdict:
         options: dict[str, Any] = {"filtered": filtered, "backend": backend}

@@ -1,11 +1,13 @@
 """The `jax.numpy` definitions of verification from logits."""
 
-import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspec.drawing import all_probs, draw, draw_rows, row_probs
+from jaxspec.drawing import all_probs, draw, row_probs
 from jaxspec.pallas.rows import Rows
 from jaxspec.rules.chain import PADDING, Odds, Verdict, stop_by_match, verify_by_ratio
 from jaxspec.rules.drafts import Drafts, Weights
@@ -13,59 +15,86 @@ from jaxspec.rules.indexing import take
 from jaxspec.rules.methods import Verifier
 from jaxspec.rules.noise import Noise, Stream
 from jaxspec.rules.tree import Tree
-from jaxspec.rules.walks import Nodes, StoredRow, walk_by_match, walk_with_noise
+from jaxspec.rules.walks import Nodes, Row, StoredRow, Total, walk_by_match, walk_with_noise
 
 
-def match_chain(noise: Noise, drafts: Drafts, target: Rows) -> Verdict:
-    samples = draw_rows(target, noise)
-    tokens, _, known = drafts.read(take, indices(len(samples)))
-    stop = stop_by_match(tokens, known, samples)
-    return stop.verdict(tokens, samples[stop.row])
+class Distributions(NamedTuple):
+    """The rows of logits, whole or split among devices.
+
+    Attributes:
+        num_rows: Of the target.
+        readers: From a row's number to its distribution, for the target and any draft.
+        sample: From a target row's number and its noise to a token.
+        resample: From weights, noise and a rival's score to a token.
+        total: Sums weights.
+    """
+
+    num_rows: int
+    readers: Sequence[Callable[[Array], Row]]
+    sample: Callable[[Array, Noise], Array]
+    resample: Callable[[Weights, Noise, Array | int], Array]
+    total: Total
+
+    @classmethod
+    def whole(cls, sources: Sequence[Rows]) -> "Distributions":
+        target, (num_rows, size) = sources[0], sources[0].logits.shape
+
+        def sample(row: Array, noise: Noise) -> Array:
+            return draw(row_probs(target.logits[row], target.sampling), noise, Stream.SAMPLE)
+
+        def resample(weights: Weights, noise: Noise, rival: Array | int) -> Array:
+            return draw(weights(indices(size)), noise, Stream.RESAMPLE, rival)
+
+        return cls(num_rows, list(map(reader_of, sources)), sample, resample, row_total)
 
 
-def weigh_chain(
-    noise: Noise, drafts: Drafts, target: Rows, draft: Rows, *, as_block: bool
+def verify(
+    noise: Noise, tree: Tree | None, drafts: Drafts, logits: Distributions, verifier: Verifier
 ) -> Verdict:
-    p, q = all_probs(target), all_probs(draft)
-    rows, ids = map(indices, p.shape)
+    if tree is not None:
+        return _verify_tree(noise, Nodes(take, tree, drafts), logits, verifier)
+    rows = indices(logits.num_rows)
     tokens, columns, known = drafts.read(take, rows)
+    if verifier.matches_samples:
+        samples = jax.vmap(lambda row: logits.sample(row, noise.ahead(row)))(rows)
+        stop = stop_by_match(tokens, known, samples)
+        return stop.verdict(tokens, samples[stop.row])
+    p, q = logits.readers
+
+    def judge(row: Array, token: Array, column: Array) -> tuple[Array, ...]:
+        return (own := p(row)).usable, own.probs(token), q(row).probs(column)
 
     def draw_residual(row: Array, discount: Array, rival: Array) -> Array:
-        weights = drafts.excess(take, stored_row(p, row).probs, stored_row(q, row).probs, discount)
-        return draw(weights(ids), noise.ahead(row), Stream.RESAMPLE, rival)
+        weights = drafts.excess(take, p(row).probs, q(row).probs, discount)
+        return logits.resample(weights, noise.ahead(row), rival)
 
     return verify_by_ratio(
-        Odds(tokens, known, ~jnp.isnan(p[:, 0]), take(p, rows, tokens), take(q, rows, columns)),
+        Odds(tokens, known, *jax.vmap(judge)(rows, tokens, columns)),
         noise,
         draw_residual,
-        lambda row: draw(p[row], noise.ahead(row), Stream.RESAMPLE),
-        block_size=len(rows) - 1 if as_block else None,
+        lambda row: logits.resample(p(row).probs, noise.ahead(row), 0),
+        block_size=len(rows) - 1 if verifier.method == "block" else None,
     )
 
 
-def match_tree(noise: Noise, tree: Tree, drafts: Drafts, target: Rows) -> Verdict:
-    nodes = Nodes(take, tree, drafts)
-
-    def sample(node: Array) -> Array:
-        probs = row_probs(target.logits[node], target.sampling)
-        return draw(probs, noise.ahead(nodes.depth(node)), Stream.SAMPLE)
-
-    return walk_by_match(nodes, sample, indices(len(target.logits)))
-
-
-def weigh_tree(
-    noise: Noise, tree: Tree, drafts: Drafts, sources: list[Rows], verifier: Verifier
-) -> Verdict:
-    nodes, probs = Nodes(take, tree, drafts), [all_probs(source) for source in sources]
-    rows, ids = map(indices, probs[0].shape)
-    readers = [functools.partial(stored_row, each) for each in probs]
-    end = walk_with_noise(verifier, nodes, readers, noise, row_total, rows)
-    resample = functools.partial(
-        draw, noise=noise.ahead(nodes.depth(end.node)), stream=Stream.RESAMPLE
+def _verify_tree(noise: Noise, nodes: Nodes, logits: Distributions, verifier: Verifier) -> Verdict:
+    rows = indices(logits.num_rows)
+    if verifier.matches_samples:
+        return walk_by_match(
+            nodes, lambda node: logits.sample(node, noise.ahead(nodes.depth(node))), rows
+        )
+    end = walk_with_noise(verifier, nodes, logits.readers, noise, logits.total, rows)
+    token, fallback = (
+        logits.resample(weights, noise.ahead(nodes.depth(end.node)), 0)
+        for weights in (end.weights, logits.readers[0](end.node).probs)
     )
-    token = resample(end.weights(ids))
-    token = jnp.where(token == PADDING, resample(probs[0][end.node]), token)
-    return nodes.verdict(end.node, end.status, token, rows)
+    return nodes.verdict(end.node, end.status, jnp.where(token == PADDING, fallback, token), rows)
+
+
+def reader_of(source: Rows) -> Callable[[Array], StoredRow]:
+    probs = all_probs(source)
+    totals = jnp.where(jnp.isnan(probs[:, 0]), jnp.nan, 1)
+    return lambda row: StoredRow(take, probs, row, totals[row])
 
 
 def indices(size: int) -> Array:
