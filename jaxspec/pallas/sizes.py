@@ -26,7 +26,7 @@ ROTATE = Size(tile=1024, num_warps=4)
 # From this many logits in a batch, skipping rows saves more than the extra launches cost.
 TWO_STAGES_FROM = 2**25
 # Many of a second stage's programs have nothing to read, so each takes several tiles.
-LATER_TILES = 4
+LATER_TILES = 2
 
 
 def first_stage(num_logits: int, num_rows: int) -> int | None:
@@ -43,7 +43,7 @@ class MatrixSize(NamedTuple):
     num_stages: int
 
 
-SCORES = MatrixSize(keys=64, query_bytes=16384, num_warps=4, num_stages=4)
+SCORES = MatrixSize(keys=64, query_bytes=16384, num_warps=4, num_stages=3)
 
 
 def score_tiles(total: int, num_queries: int) -> int:
@@ -52,7 +52,7 @@ def score_tiles(total: int, num_queries: int) -> int:
     return _power_of_two_within(total // 512, 1, most)
 
 
-MAXIMA = Size(tile=4096, num_warps=4)
+MAXIMA = Size(tile=2048, num_warps=4)
 TOP_K_TILE = 16384
 TOP_K_PER_WARP = 1024
 UNGROUPED_UP_TO = 8192

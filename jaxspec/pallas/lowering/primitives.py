@@ -15,6 +15,8 @@ from jaxspec.pallas.lowering.syntax import LoweringError, Value, operands, trito
 Rule = Callable[..., str]
 
 _INT32_LIMIT = 2**31
+# Gathering one element from a much longer tile takes minutes to compile.
+_LONGEST_GATHER = 128
 
 
 def _operator(symbol: str) -> Rule:
@@ -128,7 +130,11 @@ def _cumsum(x: Value, *, axis: int, reverse: bool) -> str:
 
 def _pick(x: Value, places: Value) -> str:
     found = f"pick({x}, {places})"
-    return found if places.shape else f"tl.sum({found}, 0).to({triton_dtype(x.dtype)})"
+    if places.shape:
+        return found
+    if x.shape[0] > _LONGEST_GATHER:
+        found = f"tl.where(tl.arange(0, {x.shape[0]}) == {places}, {x}, 0)"
+    return f"tl.sum({found}, 0).to({triton_dtype(x.dtype)})"
 
 
 def _pointer(ref: Value, indices: tuple[Value, ...]) -> str:
