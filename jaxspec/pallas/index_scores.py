@@ -19,6 +19,8 @@ from jaxspec.pallas.top_k import maxima_shape, select, write_maxima
 from jaxspec.rules.chain import PADDING
 from jaxspec.rules.ranking import Pages
 
+_KEYS_PER_WARP = 16  # of a matrix instruction's rows
+
 
 class _Keys(NamedTuple):
     codes: Operand
@@ -117,11 +119,12 @@ def _score_keys(
 
     tile_pages = page_of(first + iota(num_tiles) * len(lanes))
 
-    def locate(tile: Array, start: Array) -> tuple[Array, Array]:
-        """A tile within one page has that page at hand, and contiguous slots."""
+    def locate(tile: Array, places: Array) -> tuple[Array, Array]:
+        """Pages and slots. A tile within one page has that page at hand, and contiguous slots."""
+        start, size = first + tile * len(lanes), jnp.int32(page_size)
         if page_size % len(lanes):
-            return page_of(start + lanes), lax.rem(start + lanes, jnp.int32(page_size))
-        return pick(tile_pages, tile), lax.rem(start, jnp.int32(page_size)) + lanes
+            return page_of(start + places), lax.rem(start + places, size)
+        return pick(tile_pages, tile), lax.rem(start, size) + places
 
     def score() -> None:
         # All the queries' heads are the columns of one product.
@@ -130,19 +133,24 @@ def _score_keys(
         owners, heads = first_row + lax.div(columns, jnp.int32(num_heads)), columns & num_heads - 1
         queries = q.load(owners[:, None], heads[:, None], channels)
         head_weights = load(weights, owners, heads).astype(jnp.float32)
-        limits = load(lengths, rows)
+        # Each warp stores the scores of its own keys, so that it need not wait for the others.
+        cells = iota(len(lanes) // _KEYS_PER_WARP * together)[:, None]
+        own_rows = first_row + (cells & together - 1)
+        places = lax.div(cells, jnp.int32(together)) * _KEYS_PER_WARP + iota(_KEYS_PER_WARP)
+        limits = load(lengths, own_rows)
 
         def score_tile(tile: Array, _: None) -> None:
-            start = first + tile * len(lanes)
-            positions, (page, slots) = start + lanes, locate(tile, start)
+            page, slots = locate(tile, lanes)
             codes = keys.codes.load(along_row(page), slots[:, None], channels)
+            page, slots = locate(tile, places)
             scales = load(keys.scales, page, slots)
             # Keys are the rows, so the sum over heads stays within a few threads.
             matches = jnp.maximum(matmul(codes, queries, transpose=True), 0) * head_weights
             sums = jnp.sum(matches.reshape(len(lanes), together, num_heads), axis=2)
-            exists = (positions[:, None] < limits) & along_row((page >= 0) & (page < num_pages))
-            found = jnp.where(exists, scales[:, None] * sums, -math.inf)
-            store(scores, rows, positions[:, None], value=found)
+            sums = sums.reshape(-1, _KEYS_PER_WARP, together).swapaxes(1, 2).reshape(places.shape)
+            positions = first + tile * len(lanes) + places
+            exists = (positions < limits) & (page >= 0) & (page < num_pages)
+            store(scores, own_rows, positions, value=jnp.where(exists, scales * sums, -math.inf))
 
         loop(0, num_tiles, score_tile, None)
 

@@ -12,7 +12,6 @@ class Size(NamedTuple):
 
 
 SURVEY = Size(tile=4096, num_warps=4)
-SURVEY_STRIPE = 128
 FILTER = Size(tile=32768, num_warps=16)
 SHORTLIST_LANES = 4096
 DRAW_WARPS = 4
@@ -27,6 +26,11 @@ ROTATE = Size(tile=1024, num_warps=4)
 TWO_STAGES_FROM = 2**25
 # Many of a second stage's programs have nothing to read, so each takes several tiles.
 LATER_TILES = 2
+
+
+def survey_stripe(vocab_size: int) -> int:
+    """Rows that are out of alignment load a logit at a time, so a warp spans fewer."""
+    return 32 if vocab_size % 8 else 128
 
 
 def first_stage(num_logits: int, num_rows: int) -> int | None:

@@ -75,7 +75,8 @@ def _filter_rows(sources: Sequence[Rows], wanted: Ref | None, out: Sequence[Tabl
 def _survey_tile(tile: Int[Array, ""], size: int, source: Rows, row: Int[Array, ""]) -> None:
     blocks = source.tile_blocks(size)
     blocks += tile * len(blocks)
-    logits = by_block(source.load_logits(row, striped_ids(blocks, sizes.SURVEY_STRIPE)))
+    ids = striped_ids(blocks, sizes.survey_stripe(source.logits.shape[1]))
+    logits = by_block(source.load_logits(row, ids))
     scale = scale_of(load(source.sampling.temperature))
     peaks = jnp.max(logits, WITHIN_BLOCK)
     origins = jnp.where(peaks == -math.inf, 0, peaks)

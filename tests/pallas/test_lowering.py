@@ -54,6 +54,8 @@ FUNCTIONS = {
     "two axes": (INTEGERS, lambda x: jnp.sum(x[:, None] * iota(4), 1) + jnp.max(x[:, None] - x)),
     "leading axes": (INTEGERS, lambda x: jnp.max(x[:, None] + iota(8).reshape(2, 1, 4), (0, 2))),
     "pick one, or none": (FLOATS, lambda x: pick(x, jnp.int32(5)) + pick(x, jnp.int32(-1))),
+    "pick from a long tile": (INTEGERS, lambda x: pick(iota(256) * 3, jnp.max(x) & 200)),
+    "transpose": (INTEGERS, lambda x: x.reshape(2, 2, 4).swapaxes(1, 2).ravel()),
     "pick several": (INTEGERS, lambda x: pick(x, 3 * iota(16) - 7)),
     "carries swap together": (INTEGERS, fibonacci),
     "while": (INTEGERS, lambda x: lax.while_loop(lambda x: jnp.max(x) > 9, lambda x: x >> 1, x)),

@@ -19,6 +19,8 @@ from jaxspec.rules.chain import PADDING
 from jaxspec.sparse.attention import sparse_attention
 
 _GROUP = 64
+# The default would split for one sequence alone, into more parts than a batch has use for.
+_SPLIT_SIZE = 320
 
 
 class Pool(NamedTuple):
@@ -160,6 +162,7 @@ class DeepseekAttention(nnx.Module):
                 scale=config.head_dim**-0.5,
                 sink=self.sinks[...],
                 pool_scales=pool.scales,
+                split_size=_SPLIT_SIZE,
                 implementation=self.implementation,
             )
 

@@ -201,6 +201,7 @@ PRIMITIVES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "iota": _iota,
     "reshape": _reshape,
+    "transpose": lambda x, *, permutation: f"tl.permute({x}, {permutation})",
     "dot_general": _dot,
     "reduce_sum": _reduction("tl.sum({x}, {axis}).to({dtype})"),
     "reduce_max": _reduction("tl.reduce({x}, {axis}, maximum)"),
