@@ -68,7 +68,7 @@ def row(name: str, decode: Decoder, prompts: list[list[int]], reference: list[li
     reference[:] = reference or texts
     same = sum(text == expected for text, expected in zip(texts, reference, strict=True))
     count = sum(map(len, texts))
-    return f"| {name} | {count} | {count / seconds:.2f} | {first - second:.0f} | {same} |"
+    return f"| {name} | {count} | {count / seconds:.2f} | {max(first - second, 0):.0f} | {same} |"
 
 
 def main() -> None:

@@ -43,7 +43,7 @@ def test_scores_that_differ_in_their_last_bits(implementation):
     assert indices.tolist() == [np.flatnonzero(row >= 6144).tolist() for row in order]
 
 
-@pytest.mark.parametrize(("size", "k"), [(9001, 300), (17_001, 8500), (70, 100), (70, 1)])
+@pytest.mark.parametrize(("size", "k"), [(9001, 300), (17_001, 8500), (8200, 3), (70, 100)])
 @settings(max_examples=2)
 @given(seed=st.integers(0, 2**32))
 def test_a_stable_sort_agrees(implementation, size, k, seed):
@@ -51,6 +51,7 @@ def test_a_stable_sort_agrees(implementation, size, k, seed):
     scores = random.normal(size=(3, size)).astype(np.float32)
     scores[1] = np.maximum(scores[1] - 2.5, 0)  # mostly tied, as after a ReLU
     scores[2, random.random(size) < 0.6] = NAN
+    scores[2, random.integers(size, size=2)] = INF
     lengths = random.integers(size - 60, size + 9, 3)
     indices = top_k_indices(scores, lengths, k, implementation=implementation)
     assert indices.tolist() == [

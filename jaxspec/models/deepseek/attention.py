@@ -19,8 +19,8 @@ from jaxspec.rules.chain import PADDING
 from jaxspec.sparse.attention import sparse_attention
 
 _GROUP = 64
-# The default would split for one sequence alone, into more parts than a batch has use for.
-_SPLIT_SIZE = 320
+# For a few tokens, attention would split as if for one sequence alone: too finely for a batch.
+_FEW_TOKENS, _SPLIT_SIZE = 16, 320
 
 
 class Pool(NamedTuple):
@@ -162,7 +162,7 @@ class DeepseekAttention(nnx.Module):
                 scale=config.head_dim**-0.5,
                 sink=self.sinks[...],
                 pool_scales=pool.scales,
-                split_size=_SPLIT_SIZE,
+                split_size=_SPLIT_SIZE if len(q) <= _FEW_TOKENS else None,
                 implementation=self.implementation,
             )
 
