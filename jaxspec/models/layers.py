@@ -33,13 +33,14 @@ def _product(x: Array, weight: Array) -> Array:
 
 @jax.jit
 def _stream(x: Float[Array, "rows inputs"], weight: Array) -> Float[Array, "rows outputs"]:
-    """Multiplies a speculative step's few rows in little more than the time for one.
+    """Multiplies a speculative step's few rows in one pass over the weight.
 
     XLA's CPU product streams its left operand, repacks its right one, and prefers eight columns.
     """
 
     def padding(batch: int) -> int:
-        return -len(x) % 8 if len(x) > 4 and batch * (len(x) + -len(x) % 8) <= 16 else 0
+        extra = -len(x) % 8
+        return extra if len(x) > 4 and batch * (len(x) + extra) <= 16 else 0
 
     def multiply(padding: int, x: Array, weight: Array) -> Array:
         # The barriers stop XLA from swapping the operands back.

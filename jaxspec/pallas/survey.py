@@ -81,9 +81,5 @@ def _survey_tile(tile: Int[Array, ""], size: int, source: Rows, row: Int[Array, 
     peaks = jnp.max(logits, WITHIN_BLOCK)
     origins = jnp.where(peaks == -math.inf, 0, peaks)
     store(source.peaks, row, blocks, value=peaks)
-    store(
-        source.masses,
-        row,
-        blocks,
-        value=jnp.sum(weigh(logits, origins[:, None], scale), WITHIN_BLOCK),
-    )
+    weights = weigh(logits, origins[:, None], scale)
+    store(source.masses, row, blocks, value=jnp.sum(weights, WITHIN_BLOCK))
