@@ -43,7 +43,9 @@ def test_scores_that_differ_in_their_last_bits(implementation):
     assert indices.tolist() == [np.flatnonzero(row >= 6144).tolist() for row in order]
 
 
-@pytest.mark.parametrize(("size", "k"), [(9001, 300), (17_001, 8500), (8200, 3), (70, 100)])
+@pytest.mark.parametrize(
+    ("size", "k"), [(9001, 300), (17_001, 8500), (8200, 3), (70, 100), (70, 1)]
+)
 @settings(max_examples=2)
 @given(seed=st.integers(0, 2**32))
 def test_a_stable_sort_agrees(implementation, size, k, seed):
