@@ -15,6 +15,7 @@ from flax import nnx
 from jax import Array
 
 import jaxspec
+from benchmarks.peers import fix_draft_length
 from benchmarks.synthetic import normal, random_weights
 from benchmarks.timing import ceilings
 from jaxspec import models
@@ -106,11 +107,7 @@ def transformers_step_ms() -> float:
     import torch
 
     target, draft = transformers_model(TARGET), transformers_model(DRAFT)
-    draft.generation_config.update(
-        num_assistant_tokens=DRAFTS,
-        num_assistant_tokens_schedule="constant",
-        assistant_confidence_threshold=0,
-    )
+    fix_draft_length(draft, DRAFTS)
     calls, drafts = [], []
     draft.register_forward_hook(lambda *_: drafts.append(None))
     target.register_forward_hook(lambda *_: calls.append((time.perf_counter(), len(drafts))))

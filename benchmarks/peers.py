@@ -1,4 +1,4 @@
-"""Calls of vLLM, SGLang and DeepGEMM on our inputs. Only these need PyTorch."""
+"""How to call the peers, which alone need PyTorch, on our inputs."""
 
 import functools
 import sys
@@ -124,6 +124,15 @@ def sglang_attention(q: Array, pool: Array, indices: Array, sink: Array, scale: 
     starts = indices.shape[1] * jnp.arange(len(q) + 1)
     theirs = [*map(_to_torch, (q, pool, indices.ravel(), starts, sink))]
     return lambda _: paged_decode.sparse_attn_v4_paged_decode(*theirs, scale, None)
+
+
+def fix_draft_length(assistant: Any, num_drafts: int) -> None:
+    """Stops a transformers model from choosing how many tokens it drafts."""
+    assistant.generation_config.update(
+        num_assistant_tokens=num_drafts,
+        num_assistant_tokens_schedule="constant",
+        assistant_confidence_threshold=0,
+    )
 
 
 def _selector(lengths: Array, k: int, pages: Any, page_size: int) -> Callable[[Any], Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 import jaxspec
+from benchmarks.peers import fix_draft_length
 from benchmarks.prompts import PROMPTS
 from jaxspec import models
 
@@ -48,11 +49,7 @@ def transformers_decoders() -> Iterator[tuple[str, Decoder]]:
 
     yield "transformers, plain", functools.partial(decode, None)
     yield "transformers, assisted by its defaults", functools.partial(decode, draft)
-    draft.generation_config.update(
-        num_assistant_tokens=DRAFTS,
-        num_assistant_tokens_schedule="constant",
-        assistant_confidence_threshold=0,
-    )
+    fix_draft_length(draft, DRAFTS)
     yield f"transformers, {DRAFTS} drafts", functools.partial(decode, draft)
 
 

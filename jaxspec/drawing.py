@@ -45,10 +45,3 @@ def draw(
     lanes = jnp.arange(min(BLOCK, len(weights)))
     lane = race(blocks[block, : len(lanes)], noise.token_clocks(stream, lanes))
     return jnp.where(scores[block] > rival, block * BLOCK + lane, PADDING)
-
-
-def draw_rows(rows: Rows, noise: Noise) -> Int[Array, " rows"]:
-    depths = jnp.arange(len(rows.logits), dtype=jnp.int32)
-    return jax.vmap(lambda probs, depth: draw(probs, noise.ahead(depth), Stream.SAMPLE))(
-        all_probs(rows), depths
-    )

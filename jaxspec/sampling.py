@@ -8,12 +8,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray, UInt32
 
 from jaxspec import checks, split_rows
-from jaxspec.drawing import draw_rows, row_probs
+from jaxspec.drawing import draw, row_probs
 from jaxspec.implementation import Implementation, run
 from jaxspec.pallas.rows import Rows
 from jaxspec.pallas.sample import sample_rows
 from jaxspec.rules.distribution import Sampling
-from jaxspec.rules.noise import Noise, key_words
+from jaxspec.rules.noise import Noise, Stream, key_words
 
 
 def sample(
@@ -90,10 +90,11 @@ def _sample(
     filtered: bool,
     implementation: Implementation | None,
 ) -> Int[Array, ""]:
+    noise = Noise.of(key, position)
     if split_rows.is_split(row.logits):
-        return split_rows.sample(Noise.of(key, position), row, implementation)
+        return split_rows.sample(noise, row, implementation)
     return run(
         implementation,
-        lambda: draw_rows(row, Noise.of(key, position)),
+        lambda: draw(row_probs(row.logits[0], row.sampling), noise, Stream.SAMPLE)[None],
         lambda backend: sample_rows(key, position, row, filtered=filtered, backend=backend).samples,
     )[0]

@@ -108,8 +108,8 @@ class StepwiseHead(Head):
         return states
 
     def _borrowed_head(self, target: LanguageModel) -> Array | None:
-        embedding, head = target.lexicon
-        return embedding if head is None and "embed_tokens" in vars(self) else head
+        lexicon = target.lexicon
+        return lexicon.output_weight if "embed_tokens" in vars(self) else lexicon.head
 
 
 class HeadState(NamedTuple):
