@@ -18,10 +18,8 @@ SHAPES = (6144, 16384), (12288, 6144), (18432, 7168)
 
 
 def product(num_rows: int, outputs: int, inputs: int) -> BenchmarkCase:
-    codes = jax.ShapeDtypeStruct((outputs, inputs), jnp.uint8)
-    scales = jax.ShapeDtypeStruct((outputs // 128, inputs // 128), jnp.float32)
-    types = fp8.resolve().dtype, (128, 128), jnp.dtype(jnp.bfloat16)
-    weight = random_codes(0, Quantized(codes, scales, *types))
+    shapes = Quantized.of_shape((outputs, inputs), fp8.resolve().dtype, (128, 128), jnp.bfloat16)
+    weight = random_codes(0, shapes)
     x, wide = normal(1, (num_rows, inputs), jnp.bfloat16), jax.jit(Quantized.dequantize)(weight)
     ours, xla = jax.jit(lambda x, w: project(x, [w])[0]), jax.jit(lambda x, w: x @ w.T)
     calls = {"jaxspec": lambda _: ours(x, weight), "xla": lambda _: xla(x, wide)}

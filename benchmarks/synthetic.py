@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.core.quantized import Quantized, is_quantized
+from jaxspec.core.quantized import Quantized, is_fp4, is_quantized
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -36,7 +36,7 @@ def random_weights(shapes: Any, num_experts: int = 1) -> list[Array]:
 def random_codes(seed: int, shapes: Quantized) -> Quantized:
     """Values whose spread is about 0.02."""
     shape, scales = shapes.codes.shape, shapes.scales
-    scale = jnp.full(scales.shape, 120 if shapes.is_fp4 else 0.02, scales.dtype)
+    scale = jnp.full(scales.shape, 120 if is_fp4(shapes) else 0.02, scales.dtype)
     return dataclasses.replace(shapes, codes=_codes(seed, shape, shapes.format), scales=scale)
 
 
@@ -44,7 +44,7 @@ def random_codes(seed: int, shapes: Quantized) -> Quantized:
 def _codes(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
     def matrix(key: Array) -> Array:
         if dtype == jnp.float4_e2m1fn:
-            return jax.random.bits(key, shape[-2:], jnp.uint8)
+            return jax.random.bits(key, shape[-2:], jnp.uint32)
         return jax.random.normal(key, shape[-2:]).astype(dtype).view(jnp.uint8)
 
     keys = jax.random.split(jax.random.key(seed), math.prod(shape[:-2]))

@@ -27,6 +27,7 @@ from jaxspec import (
 )
 from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized
 from jaxspec.core.rows import RowFormat
+from jaxspec.ops import streams
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.ops.linear import project
 from jaxspec.ops.norm import rms_norm
@@ -123,10 +124,8 @@ def _latent_attention(width: int, group: int, num_pools: int, key: Array, **opti
 
 def _quantized(*shape: int, is_fp4: bool = False) -> Quantized:
     fmt, block = (E2M1, MXFP4_BLOCK) if is_fp4 else (fp8.resolve().dtype, (128, 128))
-    codes = jnp.zeros((*shape[:-1], shape[-1] // (1 + is_fp4)), jnp.uint8)
-    grid = *shape[:-2], shape[-2] // block[0], shape[-1] // block[1]
-    scales = jnp.zeros(grid, jnp.uint8 if is_fp4 else jnp.float32)
-    return Quantized(codes, scales, fmt, block, jnp.dtype(jnp.bfloat16))
+    shapes = Quantized.of_shape(shape, fmt, block, jnp.bfloat16)
+    return jax.tree.map(jnp.zeros_like, shapes)
 
 
 def _project_fp8(num_rows: int, size: int, key: Array, **options: Any) -> Any:
@@ -156,6 +155,12 @@ def _grouped_matmul(stored: str, key: Array, **options: Any) -> Any:
     plain = stored == "bfloat16"
     matrices = jnp.zeros(shape, x.dtype) if plain else _quantized(*shape, is_fp4=stored == "FP4")
     return grouped_matmul(x, matrices, jnp.arange(len(x)), **options)
+
+
+def _connect_streams(key: Array, **options: Any) -> Any:
+    x = jax.random.normal(key, (4, 4, 4096), jnp.bfloat16)
+    weights = streams.Weights(jnp.zeros((24, 16384)), jnp.ones(3), jnp.zeros(24))
+    return streams.connect(x, weights, streams.Options(1e-6, 1e-6, 20), **options)
 
 
 OPERATIONS: dict[str, dict[str, Example]] = {
@@ -195,6 +200,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "FP8, long": functools.partial(_project_fp8, 32, 16384),
         "FP8, many rows": functools.partial(_project_fp8, 256, 4096),
     },
+    "hyper-connections": {"V4": _connect_streams},
     "experts": {
         name: functools.partial(_grouped_matmul, name) for name in ("bfloat16", "FP8", "FP4")
     },

@@ -15,6 +15,9 @@ from triton.runtime import interpreter
 from jaxspec.pallas.lowering.syntax import triton_dtype
 
 _NARROW = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn, "fp8e4b8": jnp.float8_e4m3fnuz}
+# XLA's threads, which run the kernels, would flush a subnormal number as they widened it.
+with np.errstate(invalid="ignore"):
+    _BFLOAT16_VALUES = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float64)
 _one_at_a_time = threading.Lock()
 _buffers = []
 _patch_language, _patched_modules = interpreter._patch_lang, set()
@@ -87,6 +90,13 @@ def _dot(builder, x, y, total, *_precision):
     return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 
+def _multiply(builder, x, y):
+    if x.dtype.scalar.name != "bf16":
+        return builder.binary_op(x, y, np.multiply)
+    product = (_BFLOAT16_VALUES[x.data] * _BFLOAT16_VALUES[y.data]).astype(jnp.bfloat16)
+    return interpreter.TensorHandle(product.view(np.uint16), x.dtype.scalar)
+
+
 def _wrapping(shift):
     """LLVM leaves a shift by the whole width undefined; NumPy would hide that by giving 0."""
 
@@ -113,7 +123,7 @@ _builder.create_atomic_rmw = _in_bounds(_builder.create_atomic_rmw, 3, 1)
 _builder.cast_impl = _builder.create_fp_to_fp = _cast
 for _name in "create_shl", "create_lshr", "create_ashr":
     setattr(_builder, _name, _wrapping(getattr(_builder, _name)))
-_builder.create_dot = _dot
+_builder.create_dot, _builder.create_fmul = _dot, _multiply
 _builder.create_splat = _splat
 # Integers wrap, as on a GPU.
 semantic.TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped, UInt16
 
 # A kernel's view of an operand. Pallas exports no type for it.
 Ref = Any
@@ -72,6 +72,14 @@ def exact_divide(x: Array, y: Array) -> Array:
     # XLA approximates, or multiplies by a reciprocal; in float64 neither reaches float32's bits.
     with jax.enable_x64(True):
         return (x.astype(jnp.float64) / y.astype(jnp.float64)).astype(jnp.float32)
+
+
+@jax.jit
+def e2m1_value(bits: UInt16[Array, "*n"]) -> Float[Array, "*n"]:
+    """An FP4 code's value in bfloat16, from its sign in bit 15 and the rest in bits 6 to 8."""
+    # Triton takes the bits for a bfloat16 and scales it. One is subnormal, which XLA would flush.
+    shifted = lax.bitcast_convert_type(bits & 0x8000 | (bits & 0x1C0) << 3, jnp.float16)
+    return (shifted * 2**14).astype(jnp.bfloat16)
 
 
 @jax.jit

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, UInt8
+from jax.typing import DTypeLike
+from jaxtyping import Float, UInt8, UInt32
 
 from jaxspec.core.e4m3 import decode
+from jaxspec.core.intrinsics import e2m1_value
 
 E2M1, MXFP4_BLOCK = np.dtype(jnp.float4_e2m1fn), (1, 32)
 
@@ -24,9 +26,10 @@ class Quantized:
     """A matrix, or a stack of them, whose values are codes times their block's scale.
 
     Attributes:
-        codes: Bytes, since XLA on a CPU widens a whole FP8 array to read any of it.
+        codes: For E4M3, bytes, since XLA on a CPU widens a whole FP8 array to read any of it.
+            For E2M1, 32-bit words of eight codes, with the lowest nibble first.
         scales: One for each block: float32 for E4M3, and for E2M1 a byte b that means 2^(b - 127).
-        format: E4M3, fn or fnuz; or E2M1, with two codes to a byte and the low nibble first.
+        format: E4M3, fn or fnuz; or E2M1.
         block: The rows and columns that share a scale. The last blocks may be smaller.
         dtype: Of the array that it stands for.
     """
@@ -37,17 +40,23 @@ class Quantized:
     block: tuple[int, int] = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
-    @property
-    def is_fp4(self) -> bool:
-        return self.format == E2M1
+    @classmethod
+    def of_shape(
+        cls, shape: tuple[int, ...], format: DTypeLike, block: tuple[int, int], dtype: DTypeLike
+    ) -> "Quantized":
+        """With a `ShapeDtypeStruct` for each array."""
+        per_word, types = (8, ("u4", "u1")) if format == E2M1 else (1, ("u1", "f4"))
+        shapes = (*shape[:-1], shape[-1] // per_word), scales_shape(shape, block)
+        codes, scales = map(jax.ShapeDtypeStruct, shapes, types)
+        return cls(codes, scales, jnp.dtype(format), block, jnp.dtype(dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.is_fp4 else 1)
+        return *self.codes.shape[:-1], self.codes.shape[-1] * (8 if is_fp4(self) else 1)
 
     def dequantize(self) -> Float[Array, "*groups outputs inputs"]:
-        if self.is_fp4:
-            values, scales = decode_e2m1(self.codes), decode_e8m0(self.scales)
+        if is_fp4(self):
+            values, scales = _decode_e2m1(self.codes), _decode_e8m0(self.scales)
         else:
             values, scales = decode(jnp.asarray(self.codes), self.format), self.scales
         for axis, side in zip((-2, -1), self.block, strict=True):
@@ -67,8 +76,16 @@ class Quantized:
 Matrix = Array | Quantized
 
 
+def scales_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    return *shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
+
+
 def is_quantized(node: Any) -> bool:
     return isinstance(node, Quantized)
+
+
+def is_fp4(matrix: Matrix) -> bool:
+    return isinstance(matrix, Quantized) and matrix.format == E2M1
 
 
 def dequantized(matrix: Matrix) -> Array:
@@ -82,12 +99,11 @@ def stacked(matrix: Matrix, count: int) -> Matrix:
     return jax.tree.map(lambda array: array.reshape(count, -1, array.shape[1]), matrix)
 
 
-def decode_e2m1(pairs: UInt8[Array, "*rows half"]) -> Float[Array, "*rows 2*half"]:
-    """The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6: float16's smallest, times 2^14."""
-    shifts = lax.broadcasted_iota(jnp.uint16, (1,) * pairs.ndim + (2,), pairs.ndim) * 4
-    codes = (pairs.astype(jnp.uint16)[..., None] >> shifts).reshape(*pairs.shape[:-1], -1)
-    return lax.bitcast_convert_type((codes & 8) << 12 | (codes & 7) << 9, jnp.float16) * 2**14
+def _decode_e2m1(words: UInt32[Array, "*rows n"]) -> Float[Array, "*rows 8*n"]:
+    shifts = lax.broadcasted_iota(jnp.uint32, (1,) * words.ndim + (8,), words.ndim) * 4
+    codes = (words[..., None] >> shifts).astype(jnp.uint16).reshape(*words.shape[:-1], -1)
+    return e2m1_value((codes & 8) << 12 | (codes & 7) << 6)
 
 
-def decode_e8m0(byte: UInt8[Array, "*n"]) -> Float[Array, "*n"]:
+def _decode_e8m0(byte: UInt8[Array, "*n"]) -> Float[Array, "*n"]:
     return lax.bitcast_convert_type(byte.astype(jnp.uint32) << 23, jnp.float32)

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import psutil
 from flax import nnx
 from jax.sharding import Mesh
@@ -15,7 +14,7 @@ from jaxspec.decoding.engine import bytes_of
 from jaxspec.fp8 import formats
 from jaxspec.models import sharding
 from jaxspec.models.checkpoint import CheckpointError
-from jaxspec.models.storage import Quantization, scales_shape
+from jaxspec.models.storage import Quantization
 from jaxspec.models.weights import may_stay_quantized, named_variables
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.utils import devices, meshes
@@ -33,17 +32,10 @@ def as_stored[T: nnx.Module](
         if len(shape) < 2 or not may_stay_quantized(name) or _PUBLISHED_WIDE.search(name):
             continue
         if len(shape) == 3 and quantization.has_fp4_experts:
-            fmt, block, scale_type, per_byte = E2M1, MXFP4_BLOCK, jnp.uint8, 2
+            variable.set_value(Quantized.of_shape(shape, E2M1, MXFP4_BLOCK, variable.dtype))
         else:
-            fmt, block, scale_type, per_byte = (
-                formats.chosen(fp8),
-                quantization.block,
-                jnp.float32,
-                1,
-            )
-        codes = jax.ShapeDtypeStruct((*shape[:-1], shape[-1] // per_byte), jnp.uint8)
-        scales = jax.ShapeDtypeStruct(scales_shape(shape, block), scale_type)
-        variable.set_value(Quantized(codes, scales, fmt, block, variable.dtype))
+            stored = formats.chosen(fp8), quantization.block, variable.dtype
+            variable.set_value(Quantized.of_shape(shape, *stored))
     return shapes
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized, is_quantized
+from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized, is_quantized, scales_shape
 from jaxspec.models.checkpoint import CheckpointError, Tensors
 from jaxspec.models.config_keys import SIZE, Json, check_options, list_of, one_of, read, section
 
@@ -105,25 +105,21 @@ def _quantized(
 ) -> Quantized:
     codes, scales = get_codes(), get_scales()
     has_exponents = scales.dtype.name in ("float8_e8m0fnu", "uint8")
-    if codes.dtype.name in ("int8", "uint8") and has_exponents:
-        scales, fmt, block = scales.view(np.uint8), E2M1, MXFP4_BLOCK
+    if codes.dtype.name in ("int8", "uint8") and has_exponents and not codes.shape[-1] % 4:
+        codes, scales, fmt, block = codes.view(np.uint32), scales.view(np.uint8), E2M1, MXFP4_BLOCK
     elif codes.dtype.name == "float8_e4m3fn" and (has_exponents or "float" in scales.dtype.name):
         scales = (scales.view(jnp.float8_e8m0fnu) if has_exponents else scales).astype(np.float32)
-        fmt = codes.dtype
+        codes, fmt = codes.view(np.uint8), codes.dtype
     else:
         raise CheckpointError(
             f"tensor {name} has an unsupported format, {codes.dtype} with {scales.dtype} scales; "
             "of the quantised ones, block-scaled FP8 and MXFP4 are supported"
         )
-    matrix = Quantized(codes.view(np.uint8), scales, fmt, block, np.dtype(np.float32))
+    matrix = Quantized(codes, scales, fmt, block, np.dtype(np.float32))
     if codes.ndim < 2 or scales.shape != (expected := scales_shape(matrix.shape, block)):
         wanted = "a matrix to go with" if codes.ndim < 2 else f"shape {expected}"
         raise CheckpointError(f"the scales of {name} must have {wanted}; got {scales.shape}")
     return matrix
-
-
-def scales_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    return *shape[:-2], *(-(-size // side) for size, side in zip(shape[-2:], block, strict=True))
 
 
 def _stack(parts: Tensors, count: int) -> Stack | Quantized:

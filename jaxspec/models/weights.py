@@ -15,7 +15,7 @@ from jax import Array
 from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
-from jaxspec.core.quantized import Quantized, dequantized, is_quantized
+from jaxspec.core.quantized import Quantized, dequantized, is_fp4, is_quantized
 from jaxspec.fp8 import formats
 from jaxspec.models import sharding, storage
 from jaxspec.models.checkpoint import CheckpointError, Tensors
@@ -134,7 +134,7 @@ def _place_quantized(
 ) -> Quantized:
     """For e4m3fnuz the bytes are kept and the scales doubled, which changes no value."""
     codes, scales = stored.codes, stored.scales
-    if stored.is_fp4 or formats.chosen(fp8) == stored.format:
+    if is_fp4(stored) or formats.chosen(fp8) == stored.format:
         codes, scales = (_place(each, each.dtype, where) for each in (codes, scales))
     else:
         stored = dataclasses.replace(stored, format=formats.FNUZ)

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float
 
 from jaxspec.core.intrinsics import Ref, iota, load, store
-from jaxspec.core.quantized import Matrix, is_quantized
+from jaxspec.core.quantized import Matrix, is_fp4, is_quantized
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.operands import matrix_axis
 from jaxspec.pallas.weights import Tiles, multiply_rows
@@ -22,6 +22,8 @@ _ROWS_AT_ONCE = 64
 
 def most_rows(weights: Sequence[Matrix]) -> int:
     """With more, XLA's product is used. It must first write out a quantised weight's values."""
+    if any(map(is_fp4, weights)):  # which checkpoints have only for experts
+        return 0
     return 256 if any(map(is_quantized, weights)) else 32
 
 
@@ -85,7 +87,7 @@ def _stream_weights(
 
     def multiply_block(weights: list[Any], result: Ref, block: Array) -> None:
         outputs = (block * tiles.outputs + iota(tiles.outputs))[:, None]
-        y, *up = multiply_rows(x, rows, weights, (), outputs, tiles.inputs, widen)
+        y, *up = multiply_rows(x, rows, weights, (), outputs, tiles, widen)
         if up:
             y = y / (1 + jnp.exp(-y)) * up[0]
         if residual is not None:

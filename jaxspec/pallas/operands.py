@@ -37,7 +37,8 @@ def matrix_axis(size: int, smallest: int = 16) -> Int[Array, " padded"]:
     return iota(max(size, smallest))
 
 
-def matmul(x: Array, y: Array, *, transpose: bool = False) -> Float[Array, "rows columns"]:
-    """`x @ y`, or `x @ y.T`, in float32."""
-    axes = ((1,), (int(transpose),)), ((), ())
+def matmul(x: Array, y: Array, *, transpose: bool = False) -> Float[Array, "*stack rows columns"]:
+    """`x @ y`, or `x @ y.mT`, in float32."""
+    stack = tuple(range(x.ndim - 2))
+    axes = ((x.ndim - 1,), (len(stack) + transpose,)), (stack, stack)
     return lax.dot_general(x, y, axes, lax.Precision.HIGHEST, preferred_element_type=jnp.float32)

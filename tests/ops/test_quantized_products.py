@@ -25,7 +25,8 @@ def random_weight(shape, codes_type, block, dtype=BF16):
     values = codes.astype("f4") * np.kron(scales, np.ones(block))[..., : shape[-2], : shape[-1]]
     codes, scales = codes.view("u1"), scales.astype("f4")
     if codes_type == FP4:
-        codes, scales = codes[..., ::2] | codes[..., 1::2] << 4, scales.astype(E8M0).view("u1")
+        codes = (codes[..., ::2] | codes[..., 1::2] << 4).view("u4")
+        scales = scales.astype(E8M0).view("u1")
     arrays = jnp.asarray(codes), jnp.asarray(scales)
     return Quantized(*arrays, jnp.dtype(codes_type), block, jnp.dtype(dtype)), values
 

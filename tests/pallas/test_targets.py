@@ -138,6 +138,7 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
             "paged_attention": 2,
             "KV cache": 1,
             "linear": 1,
+            "hyper-connections": 2,
             "experts": 1,
         },
         "binaries_name_the_chip": True,

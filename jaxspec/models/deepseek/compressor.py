@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.layers import Linear, norm
+from jaxspec.models.layers import Linear, apply_all, norm
 
 # Runs of this length are pooled with the run before them, and have an indexer.
 SHORT_RUN = 4
@@ -52,8 +52,8 @@ class Compressor(nnx.Module):
             Entries; their numbers, -1 for those that these tokens do not complete; the new ring.
         """
         ratio, look_back, positions = self.ratio, self.span - 1, start + jnp.arange(len(x))
-        gates = self.gate_proj(x).astype(jnp.float32) + self.position_bias[positions % ratio]
-        fresh = jnp.stack([self.kv_proj(x).astype(jnp.float32), gates], axis=1)
+        values, gates = (y.astype(jnp.float32) for y in apply_all(x, self.kv_proj, self.gate_proj))
+        fresh = jnp.stack([values, gates + self.position_bias[positions % ratio]], axis=1)
         earlier = ring[(start + jnp.arange(-look_back, 0)) % len(ring)]
 
         numbers = start // ratio + jnp.arange(-(-len(x) // ratio))

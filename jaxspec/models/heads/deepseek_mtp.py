@@ -95,7 +95,7 @@ class DeepseekMTP(StepwiseHead):
         return on_shards(run, self, cache, embedded, states, start, num_valid)
 
     def read_out(self, states: Float[Array, "T N hidden"]) -> Float[Array, "T hidden"]:
-        return self.norm(self.hc_head(states)[0])
+        return self.norm(self.hc_head(states))
 
     @classmethod
     def announced_by(cls, saved: Json) -> bool:

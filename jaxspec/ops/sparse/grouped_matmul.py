@@ -16,6 +16,8 @@ from jaxspec.pallas.sparse import grouped_matmul as kernels
 from jaxspec.utils import devices
 from jaxspec.utils.vmap import over_rows
 
+_FEW_ROWS = 128
+
 
 def grouped_matmul(
     x: Float[Array, "N inputs"],
@@ -66,6 +68,8 @@ def _tiles(groups: Array, num_groups: int) -> tuple[Int[Array, "tiles rows"], In
     Rows whose group is `num_groups` are left out.
     """
     size = configs.grouped_rows(len(groups) // num_groups)
+    if len(groups) <= _FEW_ROWS:
+        return _tile_for_each_row(groups, num_groups, size)
     num_tiles = min(len(groups), len(groups) // size + num_groups)
     order, counts = jnp.argsort(groups), jnp.bincount(groups, length=num_groups)
     spare = -counts % size
@@ -74,6 +78,18 @@ def _tiles(groups: Array, num_groups: int) -> tuple[Int[Array, "tiles rows"], In
     rows = rows.at[jnp.arange(len(groups)) + shifts].set(order.astype(jnp.int32), mode="drop")
     rows = rows.reshape(num_tiles, size)
     return rows, take(groups, rows[:, 0], fill=PADDING)
+
+
+def _tile_for_each_row(groups: Array, num_groups: int, size: int) -> tuple[Array, Array]:
+    """Takes fewer launches than a sort. A tile is spare unless its row would come first in one."""
+    same = groups[:, None] == groups[None]
+    ranks = jnp.sum(jnp.tril(same, -1), axis=1)
+    is_first = (ranks % size == 0) & (groups < num_groups)
+    wanted = ranks[:, None] + jnp.arange(size)[None]
+    matches = (same & is_first[:, None])[:, None] & (wanted[..., None] == ranks[None, None])
+    numbers = jnp.arange(len(groups), dtype=jnp.int32)[None, None]
+    rows = jnp.max(jnp.where(matches, numbers, PADDING), axis=2)
+    return rows, jnp.where(is_first, groups, PADDING).astype(jnp.int32)
 
 
 def _definition(x: Array, matrices: Matrix, rows: Array, owners: Array) -> Array:

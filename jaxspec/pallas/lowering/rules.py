@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.pallas.lowering import memory
-from jaxspec.pallas.lowering.syntax import LoweringError, Value, operands, triton_dtype
+from jaxspec.pallas.lowering.syntax import LoweringError, Value, constant, operands, triton_dtype
 
 Rule = Callable[..., str]
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 # Matrix instructions sum at least this many terms.
 _SHORTEST_DOT = 16
 # Gathering one element from a much longer tile takes minutes to compile.
@@ -160,26 +160,36 @@ def _dynamic_slice(x: Value, *starts: Value, slice_sizes: tuple[int, ...]) -> st
 def _dot(
     x: Value, y: Value, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
 ) -> str:
-    (x_axes, y_axes), (batch_axes, _y_batch) = dimension_numbers
-    is_matrix_product = len(x.shape) == len(y.shape) == 2 and len(x_axes) == 1 and not batch_axes
+    (x_axes, y_axes), batch_axes = dimension_numbers
+    first = int(batch_axes == ((0,), (0,)))  # of the matrices' own axes
+    has_matrices = len(x.shape) == len(y.shape) == first + 2 and len(batch_axes[0]) == first
     dtype = np.dtype(preferred_element_type or x.dtype)
-    if not is_matrix_product or not _is_float(x) or not _is_float(y) or dtype.itemsize > 4:
-        raise LoweringError("only a product of two float matrices, up to float32, is supported")
+    are_floats = _is_float(x) and _is_float(y) and dtype.itemsize <= 4
+    if not (has_matrices and len(x_axes) == 1 and are_floats):
+        raise LoweringError(
+            "only a product of two float matrices or stacks of them, up to float32, is supported"
+        )
     is_short = x.shape[x_axes[0]] < _SHORTEST_DOT
     common = _FLOAT32 if is_short or x.dtype != y.dtype else x.dtype
     left, right = (_convert(value, new_dtype=common) for value in (x, y))
-    left = left if x_axes[0] == 1 else f"tl.trans({left})"
-    right = right if y_axes[0] == 0 else f"tl.trans({right})"
+    swapped = (*range(first), first + 1, first)
+    left = left if x_axes[0] == first + 1 else f"tl.permute({left}, {swapped})"
+    right = right if y_axes[0] == first else f"tl.permute({right}, {swapped})"
     # By default Triton keeps ten bits of a float32 mantissa.
     precision = ', input_precision="ieee"' if common == jnp.float32 else ""
     product = f"tl.dot({left}, {right}{precision})"
     if is_short:
-        product = f"tl.sum({left}[:, :, None] * {right}[None, :, :], 1)"
+        terms = f"tl.expand_dims({left}, -1) * tl.expand_dims({right}, {first})"
+        product = f"tl.sum({terms}, {first + 1})"
     return _convert(Value(product, (), _FLOAT32), new_dtype=dtype)
 
 
 def _cumsum(x: Value, *, axis: int, reverse: bool) -> str:
     return f"tl.cumsum({x}, {axis}, reverse={reverse}).to({triton_dtype(x.dtype)})"
+
+
+def _e2m1_value(bits: Value) -> str:
+    return f"{_bitcast(bits, new_dtype=_BFLOAT16)} * {constant(2.0**126, _BFLOAT16)}"
 
 
 def _pick(x: Value, places: Value) -> str:
@@ -261,6 +271,7 @@ IN_FLOAT32 = {
 
 INTRINSICS: dict[str, Rule] = {
     "exact_divide": _call("tl.div_rn"),
+    "e2m1_value": _e2m1_value,
     "pick": _pick,
     "barrier": lambda _: "tl.debug_barrier()",
     "masked_load": memory.masked_load,

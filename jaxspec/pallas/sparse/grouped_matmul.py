@@ -9,10 +9,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from jaxspec.core.intrinsics import Ref, iota, store
-from jaxspec.core.quantized import Matrix
+from jaxspec.core.quantized import Matrix, is_fp4
 from jaxspec.pallas.lowering import Backend, launch
-from jaxspec.pallas.weights import Tiles, multiply_rows
+from jaxspec.pallas.weights import Tiles, in_order_of, multiply_rows
 from jaxspec.utils.devices import shared_memory_limit
+
+
+def choose_tiles(architecture: str | None, matrices: Matrix, num_rows: int) -> Tiles:
+    if shared_memory_limit(architecture) <= 2**17:
+        return Tiles(64, 128 if is_fp4(matrices) else 64, 4, 2)
+    return Tiles(64, 128, 4, 4)
 
 
 def multiply(
@@ -25,12 +31,10 @@ def multiply(
     architecture: str | None,
     backend: Backend,
 ) -> Float[Array, "N outputs"]:
-    tiles = (
-        Tiles(64, 128, 4, 4) if shared_memory_limit(architecture) > 2**17 else Tiles(64, 64, 4, 2)
-    )
+    tiles = choose_tiles(architecture, matrices, rows.shape[1])
     return launch(
         functools.partial(_multiply_tile, tiles=tiles, widen=widen),
-        x,
+        in_order_of(matrices, x),
         matrices,
         rows,
         owners,
@@ -57,5 +61,5 @@ def _multiply_tile(
     @pl.when(owner >= 0)
     def _() -> None:
         own = rows[...]
-        (y,) = multiply_rows(x, own, [matrices], (owner,), outputs, tiles.inputs, widen)
+        (y,) = multiply_rows(x, own, [matrices], (owner,), outputs, tiles, widen)
         store(out, own[None], outputs, value=y)

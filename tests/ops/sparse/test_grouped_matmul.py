@@ -13,13 +13,13 @@ def by_rows(x, matrices, groups):
     return jnp.einsum("ni,noi->no", x, jnp.asarray(matrices)[groups], precision="highest")
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_batch_with_crowded_and_empty_groups(implementation, dtype):
+@pytest.mark.parametrize(("dtype", "count"), [(jnp.float32, 19), (jnp.bfloat16, 70)])
+def test_a_batch_with_crowded_and_empty_groups(implementation, dtype, count):
     random = np.random.default_rng(0)
     x, matrices = (
-        random.integers(-1, 2, shape).astype(dtype) for shape in ((2, 19, 70), (5, 66, 70))
+        random.integers(-1, 2, shape).astype(dtype) for shape in ((2, count, 70), (5, 66, 70))
     )
-    case = x, matrices, random.choice(5, (2, 19), p=[0.1, 0, 0.7, 0.2, 0])
+    case = x, matrices, random.choice(5, (2, count), p=[0.1, 0, 0.7, 0.2, 0])
     products = functools.partial(grouped_matmul, implementation=implementation), by_rows
     chex.assert_trees_all_equal(*(jax.vmap(product, (0, None, 0))(*case) for product in products))
 

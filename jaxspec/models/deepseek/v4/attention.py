@@ -19,7 +19,7 @@ from jaxspec.models.deepseek.extent import Extent, Span
 from jaxspec.models.deepseek.indexer import Indexer
 from jaxspec.models.deepseek.latent_cache import LatentCache, attend, write_rows
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
-from jaxspec.models.layers import Linear, apply_all, norm, unit_rms
+from jaxspec.models.layers import Linear, apply_all, apply_norm, norm, unit_rms
 from jaxspec.models.sharding import Splittable
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 from jaxspec.ops.linear import precision_for
@@ -159,9 +159,10 @@ class DeepseekAttention(Splittable):
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
         """The query latent, the queries, and the tokens' own rows."""
         latent, recent = apply_all(x, self.q_a_proj, self.kv_proj)
-        q = self.q_b_proj(latent := self.q_a_norm(latent)).reshape(len(x), -1, self.config.head_dim)
+        latent, recent = apply_norm(self.q_a_norm, latent), apply_norm(self.kv_norm, recent)
+        q = self.q_b_proj(latent).reshape(len(x), -1, self.config.head_dim)
         q = self._rotate(unit_rms(q, self.config.norm_epsilon).astype(x.dtype), positions)
-        return latent, q, self._rotate(self.kv_norm(recent)[:, None], positions)[:, 0]
+        return latent, q, self._rotate(recent[:, None], positions)[:, 0]
 
     def _compress_and_select(
         self, cache: AttentionCache, x: Array, latent: Array, span: Span

@@ -15,7 +15,7 @@ from jaxspec.models.deepseek.v4.config import DeepseekV4Config
 from jaxspec.models.deepseek.v4.hyper_connections import HyperConnection, Merge
 from jaxspec.models.experts import Experts
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import norm
+from jaxspec.models.layers import apply_norm, norm
 
 
 class Layer(nnx.Module):
@@ -48,14 +48,15 @@ class Layer(nnx.Module):
         num_valid: Int[Array, ""] | None,
     ) -> tuple[Float[Array, "T N hidden"], AttentionCache]:
         def attend(x: Array) -> tuple[Array, AttentionCache]:
-            return self.self_attn.extend(cache, self.input_layernorm(x), start, num_valid=num_valid)
+            x = apply_norm(self.input_layernorm, x)
+            return self.self_attn.extend(cache, x, start, num_valid=num_valid)
 
         def consult_experts(x: Array) -> tuple[Array, None]:
-            with prefer(self.self_attn.implementation):
-                return self.mlp(self.post_attention_layernorm(x), 0.0, tokens), None
+            return self.mlp(apply_norm(self.post_attention_layernorm, x), 0.0, tokens), None
 
-        x, written = self.attn_hc.around(attend, x)
-        return self.ffn_hc.around(consult_experts, x)[0], written
+        with prefer(self.self_attn.implementation):
+            x, written = self.attn_hc.around(attend, x)
+            return self.ffn_hc.around(consult_experts, x)[0], written
 
 
 class DeepseekV4(LanguageModel):
@@ -91,4 +92,4 @@ class DeepseekV4(LanguageModel):
         return streams, tokens, start, num_valid
 
     def _leave(self, x: Float[Array, "T N hidden"]) -> Float[Array, "T hidden"]:
-        return self.hc_head(x)[0]
+        return self.hc_head(x)

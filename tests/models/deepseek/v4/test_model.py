@@ -287,7 +287,7 @@ def test_deepseeks_own_names_config_and_quantised_weights(model, tmp_path, model
     loaded, expected = (models.load(tmp_path / name, fp8=False) for name in ("fp8", "plain"))
     assert dataclasses.replace(loaded.config, expert_size=8) == model.config
     experts = loaded.layers[1].mlp.experts
-    assert (experts.down_proj.codes.shape, experts.down_proj.is_fp4) == ((4, 16, 16), True)
+    assert (experts.down_proj.codes.shape, experts.down_proj.codes.dtype) == ((4, 16, 4), "u4")
     widened = jax.jit(models.dequantize)(loaded)
     chex.assert_trees_all_equal(jax.tree.leaves(widened), jax.tree.leaves(expected))
     if model_type == "deepseek_v4":
