@@ -12,7 +12,7 @@ from jax import Array
 from benchmarks.case import BenchmarkCase, Call, Entry, agreement
 from benchmarks.synthetic import normal, random_weights
 from jaxspec import models
-from jaxspec.models.deepseek.extent import Extent
+from jaxspec.core.extent import Extent
 
 BATCH, TOKENS = 16, 4
 # V4-Flash's attention, in one layer of each kind, with few experts and a small vocabulary.

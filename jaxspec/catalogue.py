@@ -25,10 +25,12 @@ from jaxspec import (
     verify_probs,
     write_index_keys,
 )
+from jaxspec.core.delta_state import DeltaState, Positions, Tokens
 from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized
 from jaxspec.core.rows import RowFormat
 from jaxspec.ops import streams
 from jaxspec.ops.attention.kv_cache import KVCache
+from jaxspec.ops.gated_delta import gated_delta
 from jaxspec.ops.linear import project
 from jaxspec.ops.norm import rms_norm
 from jaxspec.ops.sparse.attention_pools import attend_to_pools
@@ -163,6 +165,12 @@ def _connect_streams(key: Array, **options: Any) -> Any:
     return streams.connect(x, weights, streams.Options(1e-6, 1e-6, 20), **options)
 
 
+def _gated_delta(key: Array, **options: Any) -> Any:
+    k, v = (jax.random.normal(key, (5, heads, 128)) for heads in (16, 48))
+    tokens, positions = Tokens(k, k, v, v[..., 0], v[..., 0]), Positions(*jnp.arange(4))
+    return gated_delta(DeltaState.empty(48, 128, 128, 16), tokens, positions, **options)
+
+
 OPERATIONS: dict[str, dict[str, Example]] = {
     "sample": {"filtered": _sample},
     "verify": {
@@ -201,6 +209,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "FP8, many rows": functools.partial(_project_fp8, 256, 4096),
     },
     "hyper-connections": {"V4": _connect_streams},
+    "gated delta rule": {"Qwen3.5": _gated_delta},
     "experts": {
         name: functools.partial(_grouped_matmul, name) for name in ("bfloat16", "FP8", "FP4")
     },

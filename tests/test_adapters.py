@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 from flax import linen, nnx
 
-from jaxspec import NGramDrafter, Sampling, adapters, generate, testing
+from jaxspec import ModelDrafter, NGramDrafter, PromptCache, Sampling, adapters, generate, testing
 
 KEY, GREEDY = jax.random.key(0), Sampling(0.0)
 
@@ -35,6 +35,15 @@ class InNNX(nnx.Module):
         return self.embed(tokens)[:, ::-1] + seen / seen.sum(1, keepdims=True) @ cache, cache
 
 
+def with_a_gru(**options):
+    def step(layers, state, token):
+        state, _ = layers[1](state, layers[0](token))
+        return 4 * state, state
+
+    layers = nnx.Embed(5, 5, rngs=nnx.Rngs(0)), nnx.GRUCell(5, 5, rngs=nnx.Rngs(1))
+    return adapters.recurrent(step, lambda _: jnp.ones(5), layers, **options)
+
+
 def in_linen():
     variables = jax.jit(InLinen().init)(jax.random.key(0), jnp.zeros((1, 2), int))
     return adapters.recomputing(InLinen().apply, variables, batched=True)
@@ -46,8 +55,9 @@ def in_linen():
         in_linen,
         lambda: adapters.recomputing(InNNX()),
         lambda: adapters.cached(InNNX.step, InNNX.empty, InNNX()),
+        with_a_gru,
     ],
-    ids=["linen", "nnx", "cached"],
+    ids=["linen", "nnx", "cached", "recurrent"],
 )
 @pytest.mark.slow_repeats
 def test_an_adapted_model_obeys_the_protocol_and_decodes(adapt):
@@ -55,6 +65,27 @@ def test_an_adapted_model_obeys_the_protocol_and_decodes(adapt):
     assert (model.vocab_size, len(jax.tree.leaves(model)) > 0) == (5, True)
     testing.assert_obeys_protocol(model)
     assert testing.assert_greedy_matches_plain(model, NGramDrafter(), [1, 2], num_tokens=12) == []
+
+
+@pytest.mark.slow
+def test_a_recurrent_model_drafts_for_itself_and_reuses_its_prompts():
+    model, cache, prompt = with_a_gru(max_rollback=8), PromptCache(), [1, 2, 3, 4] * 20
+    options = {"max_new_tokens": 9, "method": "target_only"}
+    for num_cached in 0, 80:
+        result = generate(KEY, model, ModelDrafter(model, 3), prompt, prompt_cache=cache, **options)
+        assert result.tokens == generate(KEY, model, None, prompt, **options).tokens
+        assert (result.num_steps, result.num_cached >= num_cached) == (3, True)
+        prompt = [*prompt, *result.tokens, 0]
+
+
+def test_what_a_recurrent_model_cannot_do_is_refused():
+    model = with_a_gru(max_rollback=2)
+    with pytest.raises(ValueError, match="must roll back 4 tokens, but its max_rollback is 2"):
+        generate(KEY, model, NGramDrafter(4), [1])
+    _, cache = model.extend(model.init_cache(8), jnp.arange(5), 0)
+    assert jnp.isnan(jax.jit(model.extend)(cache, jnp.arange(1), 2)[0]).all()
+    with pytest.raises(ValueError, match=r"like init_state's, float32\[2\]; got float32\[\]"):
+        adapters.recurrent(lambda state, _: (state, state[0]), lambda: jnp.ones(2))
 
 
 def test_a_function_drafts():

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from jaxspec import models  # `doctor` must work where Flax does not import
     from jaxspec.models.checkpoint import Checkpoint
-    from jaxspec.models.heads.loading import announced_head
+    from jaxspec.models.heads.loading import holds_draft_model
 
     # Whatever can be checked is checked before any weights are downloaded.
     sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p)
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     if draft_checkpoint is None:
         if arguments.tree:
             raise ValueError(f"--tree needs a model or a head to draft with; got {draft}")
-    elif announced_head(draft_checkpoint) is None:
+    elif holds_draft_model(draft_checkpoint, config):
         models.load_config(draft_checkpoint)
         tokenizer.check_shares_ids(models.load_tokenizer(draft_checkpoint))
 

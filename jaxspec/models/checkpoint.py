@@ -54,7 +54,11 @@ class Checkpoint:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        return _read_json(require(self._config_folder / "config.json"))
+        """A multimodal checkpoint's has its text model's keys too."""
+        config = _read_json(require(self._config_folder / "config.json"))
+        if not isinstance(text := config.get("text_config"), dict):
+            return config
+        return text | {key: value for key, value in config.items() if value is not None}
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:

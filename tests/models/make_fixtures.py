@@ -30,6 +30,7 @@ TINY = {
     "eos_token_id": [2, 5],
 }
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "rms_norm_eps": 1e-2}),
     "llama2_linear_biased": (
@@ -55,6 +56,9 @@ FAMILIES = {
     "smollm2": ("llama", {"tie_word_embeddings": True, "rope_theta": 100000.0}),
     "qwen2": ("qwen2", {"rope_theta": 1000000.0}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 7}),
+    "qwen3_sliding": ("qwen3", WINDOW | {"max_window_layers": 1}),
+    "smollm3": ("smollm3", WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": None}),
     "qwen3_yarn": (
         "qwen3",
         {"rope_parameters": STRETCH | {"rope_type": "yarn", "rope_theta": 100.0}},

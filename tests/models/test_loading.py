@@ -73,7 +73,6 @@ def test_stop_tokens_come_from_the_generation_config_first(tmp_path):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"use_sliding_window": True}, "use_sliding_window=True"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config=.*awq"),
         ({"attention_chunk_size": 8}, "attention_chunk_size=8"),
@@ -88,7 +87,8 @@ def test_stop_tokens_come_from_the_generation_config_first(tmp_path):
         ({"hidden_size": None}, "config.json lacks 'hidden_size'"),
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
         ({"num_hidden_layers": 1}, "tensor model.layers.1.* has no place"),
-        ({"num_hidden_layers": 3}, "lacks tensor layers.2"),
+        ({"num_hidden_layers": 3}, "layer_types must cover all 3 layers"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "lacks tensor layers.2"),
         ({"intermediate_size": 32}, r"down_proj.weight must have shape \(16, 32\); got \(16, 24\)"),
     ],
 )
@@ -154,8 +154,15 @@ def test_a_llamas_window_is_refused_unless_it_covers_every_position(tmp_path):
         models.load_config(copy_of("llama2", tmp_path / "b", sliding_window=127))
 
 
+@pytest.mark.parametrize("name", ["qwen3_sliding", "smollm3"])
+def test_layers_have_transformers_defaults_where_the_config_lists_none(tmp_path, name):
+    folder = copy_of(name, tmp_path / "model", layer_types=None, no_rope_layers=None)
+    assert models.load_config(folder) == models.load_config(FIXTURES / name)
+
+
 @pytest.mark.parametrize(
-    "name", ["llama3", "qwen3_yarn", "qwen3_moe", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
+    "name",
+    ["llama3", "smollm3", "qwen3_yarn", "qwen3_moe", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"],
 )
 def test_every_ill_typed_value_is_named(name):
     checkpoint = Checkpoint(FIXTURES / name)

@@ -139,6 +139,7 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
             "KV cache": 1,
             "linear": 1,
             "hyper-connections": 2,
+            "gated delta rule": 1,
             "experts": 1,
         },
         "binaries_name_the_chip": True,

@@ -15,11 +15,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
+from jaxspec.core.extent import Extent, Span
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.rope_hadamard import Convention, IndexRope
 from jaxspec.dispatch import Implementation
 from jaxspec.models.deepseek.compressor import SHORT_RUN, Compressor
-from jaxspec.models.deepseek.extent import Extent, Span
 from jaxspec.models.layers import Linear
 from jaxspec.models.rope import Rope
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages

@@ -60,6 +60,11 @@ class Head(nnx.Module):
         raise NotImplementedError
 
     @classmethod
+    def serves_another_model(cls, saved: dict[str, Any], target_config: Any) -> bool:
+        """Whether the head comes with a whole model that is not the target."""
+        return False
+
+    @classmethod
     def restore(cls, saved: dict[str, Any], tensors: Tensors, target: LanguageModel) -> Self:
         """The inverse of `export`, in the target's dtype."""
         raise NotImplementedError

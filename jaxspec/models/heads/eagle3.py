@@ -69,7 +69,7 @@ class _Layer(nnx.Module):
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = (
             norm(config.hidden_size, config.norm_epsilon, dtype, rngs) for _ in range(3)
         )
-        self.self_attn = Attention(config, 2 * config.hidden_size, dtype, rngs)
+        self.self_attn = Attention(config, 0, 2 * config.hidden_size, dtype, rngs)
         self.mlp = feed_forward(config, 0, dtype, rngs)
 
 

@@ -48,6 +48,12 @@ def announced_head(checkpoint: Checkpoint) -> type[Head] | None:
     return next((head for head in HEADS if head.announced_by(checkpoint.config)), None)
 
 
+def holds_draft_model(checkpoint: Checkpoint, target_config: Any) -> bool:
+    """Whether it is a whole model that would draft for this target, and not a head."""
+    head = announced_head(checkpoint)
+    return head is None or head.serves_another_model(checkpoint.config, target_config)
+
+
 def load_head(
     source: Source | Checkpoint, target: LanguageModel, *, revision: str | None = None
 ) -> Head:
@@ -78,7 +84,7 @@ def load_drafter(
 ) -> Drafter:
     """A drafter from a head or a small model. `options` are `num_drafts`, `tree` and the like."""
     checkpoint = Checkpoint.of(source, revision)
-    if announced_head(checkpoint) is None:
+    if holds_draft_model(checkpoint, target.config):
         return ModelDrafter(load(checkpoint, dtype=target.dtype), **options)
     return load_head(checkpoint, target).drafter(target, **options)
 

@@ -14,7 +14,7 @@ from jaxspec.models.layers import MLP, Linear, add_projection, apply_all, apply_
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.sharding import Splittable
 from jaxspec.ops.attention.api import paged_attention
-from jaxspec.ops.attention.kv_cache import KVCache
+from jaxspec.ops.attention.kv_cache import KVCache, rotate
 from jaxspec.protocols import Branches
 
 
@@ -60,8 +60,11 @@ class Attention(Splittable):
 
     split_axes: ClassVar = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "o_proj": 1}
 
-    def __init__(self, config: LlamaConfig, inputs: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.config = config
+    def __init__(
+        self, config: LlamaConfig, number: int, inputs: int, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.window = config, config.window_of(number)
+        self.has_rope = number not in config.nope_layers
         width, kv_width = (n * config.head_dim for n in (config.num_heads, config.num_kv_heads))
         self.q_proj = Linear(inputs, width, config.qkv_bias, dtype, rngs)
         self.k_proj = Linear(inputs, kv_width, config.qkv_bias, dtype, rngs)
@@ -83,7 +86,7 @@ class Attention(Splittable):
 
     def write(self, x: Float[Array, "T inputs"], cache: KVCache, layout: Layout) -> KVCache:
         config, (k, v) = self.config, map(self._heads, apply_all(x, self.k_proj, self.v_proj))
-        k = config.rope.rotate(self.k_norm(k) if config.qk_norm else k, layout.positions)
+        k = rotate(self.k_norm(k) if config.qk_norm else k, *self._turns(layout))
         return cache.write(layout.places, k, v)
 
     def __call__(
@@ -98,19 +101,26 @@ class Attention(Splittable):
         q, k, v = map(self._heads, apply_all(x, self.q_proj, self.k_proj, self.v_proj))
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        turns = config.rope.turns(layout.positions, config.head_dim)
-        cache, q = cache.append(layout.places, q, k, v, turns)
-        mixed = paged_attention(
+        cache, q = cache.append(layout.places, q, k, v, self._turns(layout))
+        mixed = self._attend(q, cache, layout)
+        return add_projection(residual, self.o_proj, mixed.reshape(len(x), -1)), cache
+
+    def _attend(self, q: Float[Array, "T H D"], cache: KVCache, layout: Layout) -> Array:
+        return paged_attention(
             q,
             cache.keys,
             cache.values,
             cache.page_table,
             layout.start,
-            scale=config.head_dim**-0.5,
+            scale=self.config.head_dim**-0.5,
             mask=layout.mask,
+            window=self.window,
             length=layout.length,
         )
-        return add_projection(residual, self.o_proj, mixed.reshape(len(x), -1)), cache
+
+    def _turns(self, layout: Layout) -> tuple[Array, Array]:
+        cos, sin = self.config.rope.turns(layout.positions, self.config.head_dim)
+        return (cos, sin) if self.has_rope else (jnp.ones_like(cos), jnp.zeros_like(sin))
 
     def _heads(self, x: Float[Array, "T width"]) -> Float[Array, "T heads D"]:
         return x.reshape(len(x), -1, self.config.head_dim)
@@ -127,7 +137,7 @@ def feed_forward(
 class Layer(nnx.Module):
     def __init__(self, config: LlamaConfig, number: int, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.input_layernorm = norm(config.hidden_size, config.norm_epsilon, dtype, rngs)
-        self.self_attn = Attention(config, config.hidden_size, dtype, rngs)
+        self.self_attn = Attention(config, number, config.hidden_size, dtype, rngs)
         self.post_attention_layernorm = norm(config.hidden_size, config.norm_epsilon, dtype, rngs)
         self.mlp = feed_forward(config, number, dtype, rngs)
 

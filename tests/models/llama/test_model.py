@@ -21,6 +21,7 @@ from tests.checkpoints import FIXTURES
 from tests.toy import Trigram
 
 FAMILIES = ["llama2", "llama2_linear_biased", "llama3", "smollm2", "qwen2", "qwen3", "qwen3_yarn"]
+FAMILIES += ["mistral", "qwen3_sliding", "smollm3"]
 KEY = jax.random.key(0)
 
 forward = jax.jit(lambda model, tokens: model(tokens))
@@ -38,8 +39,14 @@ def test_logits_equal_transformers(name):
     np.testing.assert_allclose(forward(model, tokens), logits, atol=2e-5)
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_config_is_read_as_it_was_written(name):
+    config = models.load_config(FIXTURES / name)
+    assert models.LlamaConfig.from_json(config.to_json(), {}) == config
+
+
 def test_rolling_back_ignores_whatever_is_cached_from_the_start_on():
-    model, tokens, logits = case("qwen3")
+    model, tokens, logits = case("qwen3_sliding")
     cache = jax.tree.map(lambda x: x + jnp.nan, model.init_cache(48))
     for start in range(0, 36, 3):
         # Three true tokens, then two rejected ones.
@@ -59,7 +66,7 @@ def test_padding_and_overflow_write_nothing():
 
 
 def test_a_tree_is_read_as_each_path_would_be_and_compacts_to_one():
-    model, tokens, logits = case("qwen3")
+    model, tokens, logits = case("qwen3_sliding")
     _, cache = extend(model, model.init_cache(48), tokens[:5], 0)
     tree, path = Tree.from_parents([-1, 0, 0, 1, 2]), jnp.array([0, 2, 4, -1, -1])
     branches = Branches.of(tree)

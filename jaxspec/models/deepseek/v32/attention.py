@@ -13,9 +13,9 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from jaxspec.core.extent import Span
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.rows import RowFormat
-from jaxspec.models.deepseek.extent import Span
 from jaxspec.models.deepseek.indexer import Indexer
 from jaxspec.models.deepseek.latent_cache import LatentCache, attend
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config

@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
+from jaxspec.core.extent import Span
 from jaxspec.dispatch import Implementation
-from jaxspec.models.deepseek.extent import Span
 from jaxspec.models.deepseek.latent_cache import LatentCache
 from jaxspec.models.deepseek.v32.attention import LatentAttention
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config

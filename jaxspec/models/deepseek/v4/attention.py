@@ -10,12 +10,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
+from jaxspec.core.extent import Extent, Span
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.quantized import is_quantized, stacked
 from jaxspec.core.rows import RowFormat, Rows
 from jaxspec.dispatch import Implementation, prefer
 from jaxspec.models.deepseek.compressor import Compressor
-from jaxspec.models.deepseek.extent import Extent, Span
 from jaxspec.models.deepseek.indexer import Indexer
 from jaxspec.models.deepseek.latent_cache import LatentCache, attend, write_rows
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config

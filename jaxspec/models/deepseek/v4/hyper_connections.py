@@ -26,7 +26,10 @@ class Merge(nnx.Module):
 
     @property
     def _arguments(self) -> tuple[streams.Weights, streams.Options]:
-        config, weights = self.config, streams.Weights(self.fn[...], self.scale[...], self.base[...])
+        config, weights = (
+            self.config,
+            streams.Weights(self.fn[...], self.scale[...], self.base[...]),
+        )
         options = config.norm_epsilon, config.stream_epsilon, config.sinkhorn_steps
         return weights, streams.Options(*options)
 

@@ -1,11 +1,6 @@
-"""Your own model or drafter, from a function and its weights.
-
-The function is called with the weights first. For Linen, give `module.apply` and the variables.
-An NNX module is a pytree, so it is either the weights or, if it is callable, the function.
-"""
+"""Models whose tokens attend to earlier ones, with a cache or without."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,11 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
-from jaxspec.core.sampling_params import Sampling
-from jaxspec.dispatch import Implementation
-from jaxspec.protocols import Draft, Drafter, Model
+from jaxspec.adapters.binding import bind
+from jaxspec.protocols import Model
 from jaxspec.utils import checks
 from jaxspec.utils.vmap import batch_max
 
@@ -47,7 +41,7 @@ def recomputing(
         >>> bigram.extend(bigram.init_cache(4), jnp.array([2]), 0)[0]
         Array([[0., 0., 1.]], dtype=float32)
     """
-    read = Partial(_reread_batched if batched else _reread, _bind(forward, weights))
+    read = Partial(_reread_batched if batched else _reread, bind(forward, weights))
     return _adapt(read, None, max_length, stop_tokens)
 
 
@@ -71,15 +65,7 @@ def cached(
             no position beyond the prompt and the budget.
         stop_tokens: The tokens that end a text.
     """
-    return _adapt(_bind(forward, weights), _bind(init_cache, weights), max_length, stop_tokens)
-
-
-def drafter(propose: Callable[..., ArrayLike], *weights: Any) -> Drafter:
-    """`propose` takes the weights, `tokens[capacity]` and `length`, and gives the next few ids.
-
-    They are verified by "target_only", so any guess is safe. -1 ends the draft early.
-    """
-    return _Guesser(_bind(propose, weights))
+    return _adapt(bind(forward, weights), bind(init_cache, weights), max_length, stop_tokens)
 
 
 @jax.tree_util.register_dataclass
@@ -166,26 +152,6 @@ def _read_sound_prefix(
     return lax.while_loop(lambda carry: batch_max(carry[3]) > 0, read_sooner, start)[:3]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Guesser:
-    guess: Callable[[Array, Array], Any]
-
-    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> tuple[()]:
-        return ()
-
-    def propose(
-        self,
-        key: PRNGKeyArray,
-        state: tuple[()],
-        tokens: Int[Array, " capacity"],
-        length: Int[Array, ""],
-        sampling: Sampling,
-        implementation: Implementation | None = None,
-    ) -> tuple[Draft, tuple[()]]:
-        return Draft(self.guess(tokens, length)), state
-
-
 def _adapt(read: Any, make_cache: Any, max_length: int | None, stops: Sequence[int]) -> Model:
     def trial(read: Any, make_cache: Any) -> Array:
         tokens = jnp.zeros(2, jnp.int32)
@@ -197,14 +163,6 @@ def _adapt(read: Any, make_cache: Any, max_length: int | None, stops: Sequence[i
         checks.count("max_length", max_length, 1)
     vocab_size = jax.eval_shape(trial, read, make_cache).shape[1]
     return _Adapter(read, make_cache, max_length, tuple(stops), vocab_size)
-
-
-def _bind(function: Callable[..., Any], weights: tuple[Any, ...]) -> Callable[..., Any]:
-    if not callable(function):
-        raise TypeError(f"expected a function or a callable module; got {function!r:.80}")
-    if jax.tree_util.all_leaves([function]):
-        return Partial(function, *weights)
-    return Partial(operator.call, function, *weights)
 
 
 def _reread(forward: Any, text: Array, places: Array) -> tuple[Array, None]:

@@ -1,0 +1,11 @@
+"""Your own model or drafter, from a function and its weights.
+
+The function is called with the weights first. For Linen, give `module.apply` and the variables.
+An NNX module is a pytree, so it is either the weights or, if it is callable, the function.
+"""
+
+from jaxspec.adapters.attention import cached, recomputing
+from jaxspec.adapters.drafters import drafter
+from jaxspec.adapters.recurrence import recurrent
+
+__all__ = ["cached", "drafter", "recomputing", "recurrent"]
