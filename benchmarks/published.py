@@ -95,6 +95,20 @@ QWEN3_30B = {
     "norm_topk_prob": True,
     "rope_theta": 1000000.0,
 }
+QWEN35_27B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "max_position_embeddings": 262144,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_value_heads": 48,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_theta": 10000000, "partial_rotary_factor": 0.25},
+}
 
 
 def first_layers(config: dict[str, Any], count: int) -> dict[str, Any]:

@@ -47,6 +47,7 @@ def test_the_mean_counts_only_headline_shapes_that_have_a_peer(tmp_path):
         "experts",
         "generate",
         "heads",
+        "hybrid",
         "llama",
         "recall",
         "scaling",

@@ -17,6 +17,9 @@ from jaxspec.models.heads.mtp import MTP
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.model import Llama
 from jaxspec.models.loading import load, load_config
+from jaxspec.models.qwen.config import Qwen35Config
+from jaxspec.models.qwen.model import Qwen35
+from jaxspec.models.qwen.mtp import Qwen35MTP
 from jaxspec.models.rope import Rope
 from jaxspec.models.sharding import shard
 from jaxspec.models.tokenizer import Tokenizer, load_tokenizer
@@ -41,6 +44,9 @@ __all__ = [
     "LatentMTP",
     "Llama",
     "LlamaConfig",
+    "Qwen35",
+    "Qwen35Config",
+    "Qwen35MTP",
     "Rope",
     "Tokenizer",
     "dequantize",

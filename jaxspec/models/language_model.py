@@ -100,7 +100,7 @@ class LanguageModel(Splittable):
     def init_cache(self, capacity: int) -> tuple[Any, ...]:
         if capacity > self.max_length:
             raise ValueError(f"the model holds {self.max_length} tokens; got {capacity}")
-        return tuple(layer.self_attn.init_cache(capacity) for layer in self.layers)
+        return tuple(self._init_layer(layer, capacity) for layer in self.layers)
 
     def extend(
         self, cache: Any, tokens: Int[Array, " T"], start: Int[ArrayLike, ""], **options: Any
@@ -136,6 +136,9 @@ class LanguageModel(Splittable):
                 x[jnp.maximum(num_valid - 1, 0)][None] if last_only else x
             )
         return logits, [streams[tap] for tap in taps], tuple(caches)
+
+    def _init_layer(self, layer: Any, capacity: int) -> Any:
+        return layer.self_attn.init_cache(capacity)
 
     def _enter(self, cache: Any, tokens: Array, start: ArrayLike, num_valid: Array) -> Any:
         """The first layer's input, then whatever every layer takes after its cache."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -22,6 +23,8 @@ from jaxspec.models.deepseek.v32.model import DeepseekV32
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.model import Llama
+from jaxspec.models.qwen.config import Qwen35Config
+from jaxspec.models.qwen.model import Qwen35
 from jaxspec.models.storage import Quantization
 from jaxspec.models.weights import filled, shapes_of, split_off_mtp
 from jaxspec.utils import checks, meshes
@@ -34,6 +37,7 @@ class Family(NamedTuple):
 
 FAMILIES = (
     Family(LlamaConfig, Llama),
+    Family(Qwen35Config, Qwen35),
     Family(DeepseekV32Config, DeepseekV32),
     Family(DeepseekV4Config, DeepseekV4),
 )
@@ -124,5 +128,6 @@ def _family_of(checkpoint: Checkpoint) -> Family:
 
 
 def _stored_dtype(tensors: Tensors, otherwise: np.dtype) -> np.dtype:
-    stored = next((get().dtype for name, get in tensors.items() if "embed" in name), otherwise)
+    is_embedding = re.compile(r"\bembed(_tokens)?\.").search
+    stored = next((get().dtype for name, get in tensors.items() if is_embedding(name)), otherwise)
     return stored if stored.name in checks.FLOAT_NAMES else otherwise

@@ -16,7 +16,12 @@ from tests.support import slow
 
 @pytest.mark.parametrize(
     ("config", "billions"),
-    [slow(published.V32, 672), slow(published.V4_FLASH, 284), slow(published.QWEN3_30B, 31)],
+    [
+        slow(published.QWEN35_27B, 27),
+        slow(published.V32, 672),
+        slow(published.V4_FLASH, 284),
+        slow(published.QWEN3_30B, 31),
+    ],
 )
 def test_a_published_config_gives_its_number_of_parameters(tmp_path, config, billions):
     checkpoint = Checkpoint(published.folder_with(config, tmp_path))

@@ -21,6 +21,7 @@ from jaxspec.models.heads.latent_mtp import LatentMTP
 from jaxspec.models.heads.mtp import MTP
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.loading import load
+from jaxspec.models.qwen.mtp import Qwen35MTP
 from jaxspec.protocols import Drafter
 from jaxspec.utils import checks
 
@@ -28,6 +29,7 @@ HEADS: tuple[type[Head], ...] = (
     Eagle3,
     DFlash,
     MTP,
+    Qwen35MTP,
     LatentMTP,
     DeepseekMTP,
 )

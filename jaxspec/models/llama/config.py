@@ -167,7 +167,7 @@ class LlamaConfig:
             extra["norm_topk_prob"] = self.experts.normalise
             extra["mlp_only_layers"] = self.dense_layers
         return extra | {
-            "architectures": [self.architectures[family]],
+            "architectures": [LlamaConfig.architectures[family]],
             "model_type": family,
             "vocab_size": self.vocab_size,
             "hidden_size": self.hidden_size,

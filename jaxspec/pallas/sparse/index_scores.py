@@ -132,7 +132,7 @@ def _score_keys(
         num_heads = len(matrix_axis(weights.shape[1]))
         columns = iota(together * num_heads)
         owners, heads = first_row + lax.div(columns, jnp.int32(num_heads)), columns & num_heads - 1
-        queries = q.load(owners[:, None], heads[:, None], channels)
+        queries = q.load(owners, heads, channels[:, None])
         head_weights = load(weights, owners, heads).astype(jnp.float32)
         # Each warp stores the scores of its own keys, so that it need not wait for the others.
         cells = iota(len(lanes) // _KEYS_PER_WARP * together)[:, None]
@@ -146,7 +146,7 @@ def _score_keys(
             page, slots = locate(tile, places)
             scales = load(keys.scales, page, slots)
             # Keys are the rows, so the sum over heads stays within a few threads.
-            matches = jnp.maximum(matmul(codes, queries, transpose=True), 0) * head_weights
+            matches = jnp.maximum(matmul(codes, queries), 0) * head_weights
             sums = jnp.sum(matches.reshape(len(lanes), together, num_heads), axis=2)
             sums = sums.reshape(-1, _KEYS_PER_WARP, together).swapaxes(1, 2).reshape(places.shape)
             positions = first + tile * len(lanes) + places
