@@ -130,9 +130,9 @@ def _quantized(*shape: int, is_fp4: bool = False) -> Quantized:
     return jax.tree.map(jnp.zeros_like, shapes)
 
 
-def _project_fp8(num_rows: int, size: int, key: Array, **options: Any) -> Any:
+def _project_fp8(num_rows: int, num_weights: int, key: Array, **options: Any) -> Any:
     x = jax.random.normal(key, (num_rows, 4096), jnp.bfloat16)
-    return project(x, [_quantized(size, 4096)], **options)
+    return project(x, [_quantized(4096, 4096)] * num_weights, **options)
 
 
 def _project(sizes: tuple[int, ...], key: Array, **options: Any) -> Any:
@@ -204,9 +204,8 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "q, k and v": functools.partial(_project, (4096, 1024, 1024)),
         "gated": functools.partial(_project, (14336, 14336), gated=True),
         "residual": functools.partial(_project, (4096,)),
-        "FP8, short": functools.partial(_project_fp8, 32, 4096),
-        "FP8, long": functools.partial(_project_fp8, 32, 16384),
-        "FP8, many rows": functools.partial(_project_fp8, 256, 4096),
+        "FP8, gated": functools.partial(_project_fp8, 32, 2, gated=True),
+        "FP8, many rows": functools.partial(_project_fp8, 256, 1),
     },
     "hyper-connections": {"V4": _connect_streams},
     "gated delta rule": {"Qwen3.5": _gated_delta},

@@ -30,17 +30,17 @@ def most_rows(weights: Sequence[Matrix]) -> int:
 def choose_tiles(
     architecture: str | None, num_rows: int, groups: list[list[Matrix]], gated: bool
 ) -> Tiles:
-    """A short weight needs short tiles, to give every core one.
+    """Measured on an H100. A short weight needs short tiles, to give every core one.
 
-    The sizes for plain weights were measured on an H100. The others keep as many bytes in flight.
+    Widening codes takes more warps than a weight has rows for, so those split the inputs too.
     """
     if shared_memory_limit(architecture) < 2**17:
         return Tiles(32, 128, 2, 2)
+    if num_rows <= 32 and all(is_quantized(weight) for group in groups for weight in group):
+        return Tiles(32, 128, 4, 3, splits=4)
     if gated or num_rows > 32:
         return Tiles(64, 128, 4, 3)
     num_outputs = sum(group[0].shape[0] for group in groups)
-    if all(is_quantized(group[0]) for group in groups):
-        return Tiles(32, 512, 2, 3) if num_outputs <= 8192 else Tiles(64, 256, 4, 4)
     return Tiles(16, 256, 2, 5) if num_outputs <= 4096 else Tiles(64, 128, 4, 5)
 
 

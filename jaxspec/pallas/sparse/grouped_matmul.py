@@ -9,16 +9,20 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from jaxspec.core.intrinsics import Ref, iota, store
-from jaxspec.core.quantized import Matrix, is_fp4
+from jaxspec.core.quantized import Matrix, is_fp4, is_quantized
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.weights import Tiles, in_order_of, multiply_rows
 from jaxspec.utils.devices import shared_memory_limit
 
 
 def choose_tiles(architecture: str | None, matrices: Matrix, num_rows: int) -> Tiles:
+    """Measured on an H100."""
     if shared_memory_limit(architecture) <= 2**17:
         return Tiles(64, 128 if is_fp4(matrices) else 64, 4, 2)
-    return Tiles(64, 128, 4, 4)
+    if is_fp4(matrices):
+        return Tiles(64, 256, 4, 3)
+    is_split = is_quantized(matrices) and num_rows <= 16
+    return Tiles(32, 128, 4, 3, splits=4) if is_split else Tiles(64, 128, 4, 4)
 
 
 def multiply(

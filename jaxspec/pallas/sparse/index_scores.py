@@ -132,6 +132,7 @@ def _score_keys(
         num_heads = len(matrix_axis(weights.shape[1]))
         columns = iota(together * num_heads)
         owners, heads = first_row + lax.div(columns, jnp.int32(num_heads)), columns & num_heads - 1
+        # Loaded as the product takes them, or Triton copies them to shared memory for each tile.
         queries = q.load(owners, heads, channels[:, None])
         head_weights = load(weights, owners, heads).astype(jnp.float32)
         # Each warp stores the scores of its own keys, so that it need not wait for the others.
