@@ -16,6 +16,7 @@ from jaxspec.decoding.prompt_cache import PromptCache
 from jaxspec.decoding.request import Generation
 from jaxspec.decoding.state import Finish, Info, State
 from jaxspec.decoding.step import decode_step, init
+from jaxspec.decoding.suffixes import SuffixDrafter
 from jaxspec.dispatch import default_implementation
 from jaxspec.ops.attention.api import paged_attention
 from jaxspec.ops.sampling.api import probabilities, sample
@@ -44,6 +45,7 @@ __all__ = [
     "Sampling",
     "State",
     "Status",
+    "SuffixDrafter",
     "Thresholds",
     "TopKTree",
     "Tree",

@@ -3,7 +3,7 @@
 Each is a pytree, so that `jit` takes its weights as arguments and not as constants.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -192,6 +192,13 @@ class ObservingDrafter(Drafter, Protocol):
         Each position is shown once, in order, with the token that follows it. An
         `IncrementalDrafter` may be taken back to an earlier one.
         """
+
+
+class RememberingDrafter(Drafter, Protocol):
+    """A drafter that learns from finished texts. Its state must not depend on what it holds."""
+
+    def remember(self, prompt: Sequence[int], output: Sequence[int]) -> None:
+        """Changes the drafter's NumPy arrays in place. `generate` calls it between steps."""
 
 
 class Context(NamedTuple):

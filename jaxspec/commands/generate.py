@@ -15,6 +15,7 @@ from jaxspec.core.verify_methods import Method
 from jaxspec.decoding.draft_trees import TopKTree
 from jaxspec.decoding.drafters import NGramDrafter
 from jaxspec.decoding.generate import generate
+from jaxspec.decoding.lengths import check_num_drafts
 from jaxspec.decoding.limits import check_prompt
 from jaxspec.decoding.request import Generation
 from jaxspec.decoding.state import Finish
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ID|ngram|none",
         help=f"a small model or a head ({DEFAULT_DRAFT} for the default target, otherwise ngram)",
     )
-    add("--num-drafts", type=int, metavar="K", help="drafts a step (4, or DFlash's block)")
+    add("--num-drafts", metavar="K|auto", help="drafts a step (auto, unless --tree or --method)")
     add("--tree", type=int, nargs=3, metavar=("TOP_K", "STEPS", "NODES"), help="draft EAGLE's tree")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="the budget (%(default)s)")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
@@ -127,8 +128,11 @@ def _mesh_of(count: int | None) -> Mesh | None:
 
 def _drafter_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options: dict[str, Any] = {} if arguments.tree is None else {"tree": TopKTree(*arguments.tree)}
-    if arguments.num_drafts is not None:
-        options["num_drafts"] = checks.count("--num-drafts", arguments.num_drafts, 1)
+    if (given := arguments.num_drafts) is not None:
+        count = int(given) if given.lstrip("-").isdecimal() else given
+        options["num_drafts"] = check_num_drafts(count, "--num-drafts")
+    elif not options and arguments.method in ("auto", "target_only"):
+        options["num_drafts"] = "auto"
     return options
 
 
@@ -142,6 +146,7 @@ def _report(text: str, result: Generation) -> dict[str, object]:
         "tokens": result.tokens,
         "mean_accepted_length": result.mean_accepted_length,
         "tokens_per_second": result.tokens_per_second,
+        "speedup": result.speedup,
         "finish": result.finish.name.lower(),
         "status": int(result.status),
         "num_steps": result.num_steps,
@@ -151,8 +156,9 @@ def _report(text: str, result: Generation) -> dict[str, object]:
 
 
 def _summary(result: Generation) -> str:
+    speedup = "" if result.speedup is None else f"{result.speedup:.1f} times plain decoding, "
     return (
         f"[{len(result.tokens)} tokens, accepted length {result.mean_accepted_length:.2f} per "
-        f"target call, {result.tokens_per_second:.1f} tokens/s, "
+        f"target call, {result.tokens_per_second:.1f} tokens/s, {speedup}"
         f"finish: {result.finish.name.lower()}]"
     )

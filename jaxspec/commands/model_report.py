@@ -32,7 +32,9 @@ def report(source: str, num_devices: int, context: int | None) -> Iterator[tuple
     if (head := announced_head(checkpoint)) is not None:
         try:
             shapes = head.describe(checkpoint.config, modules["weights"])
-            modules["MTP head"] = memory.as_stored(shapes, quantization)
+            modules["MTP head" if head.kind == "mtp" else "draft head"] = memory.as_stored(
+                shapes, quantization
+            )
         except CheckpointError as error:
             yield "draft head", f"not supported: {error}"
 

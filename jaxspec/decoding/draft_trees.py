@@ -20,14 +20,19 @@ from jaxspec.dispatch import Implementation
 from jaxspec.ops.sampling.api import probabilities, sample
 from jaxspec.protocols import Branches, Draft
 from jaxspec.utils import checks
+from jaxspec.utils.vmap import batch_max
 
 
 class Prediction(NamedTuple):
-    """For each node just read, its next token's logits and what its children inherit."""
+    """For each node just read, its next token's logits and what its children inherit.
+
+    `confidence` is the chance that a chain's next draft is accepted, if the drafter estimates it.
+    """
 
     logits: Float[Array, "nodes draft_vocab"]
     features: Any
     cache: Any
+    confidence: Float[Array, ""] | None = None
 
 
 # Reads tokens, given their parents' features, the cache, how many drafts that already holds,
@@ -113,6 +118,15 @@ class SampledTree:
 TreePlan = TopKTree | SampledTree
 
 
+class _Chain(NamedTuple):
+    tokens: Int[Array, " K"]
+    logits: Float[Array, "K draft_vocab"]
+    is_open: Bool[Array, ""]
+    faulty: Bool[Array, ""]
+    features: Any
+    cache: Any
+
+
 def grow_chain(
     key: PRNGKeyArray,
     root: Prediction,
@@ -122,27 +136,50 @@ def grow_chain(
     sampling: Sampling | None,
     vocab: Int[Array, " draft_vocab"] | None,
     implementation: Implementation | None,
+    min_confidence: float = 0.0,
 ) -> tuple[Draft, Any]:
-    """Samples each draft, or without `sampling` takes the argmax. Returns the cache too."""
+    """Samples each draft, or without `sampling` takes the argmax. Returns the cache too.
+
+    The chain ends before a draft whose confidence is under `min_confidence`. That is known before
+    the draft is drawn, as exactness requires.
+    """
     drawn_by = Sampling(temperature=0.0) if sampling is None else sampling
 
-    def choose(logits: Array, number: Array | int) -> Array:
-        column = sample(
-            key, logits[0], drawn_by, position=length + number, implementation=implementation
+    def add(chain: _Chain, number: Array | int, predicted: Prediction) -> _Chain:
+        (row,), position = predicted.logits, length + number
+        column = sample(key, row, drawn_by, position=position, implementation=implementation)
+        is_open = chain.is_open
+        if min_confidence:
+            peak = jnp.max(jax.nn.softmax(row.astype(jnp.float32)))
+            confidence = peak if predicted.confidence is None else predicted.confidence
+            is_open &= ~(confidence < min_confidence)
+        return _Chain(
+            chain.tokens.at[number].set(jnp.where(is_open, _ids_of(column, vocab), PADDING)),
+            chain.logits.at[number].set(row),
+            is_open,
+            # `sample` gives -1 for a row that is no distribution.
+            chain.faulty | (is_open & (column == PADDING)),
+            predicted.features,
+            predicted.cache,
         )
-        return _ids_of(column, vocab)[None]
 
-    def draft_next(carry: tuple[Array, Any, Any], number: Array) -> tuple[Any, Any]:
-        token, features, cache = carry
-        logits, features, cache = advance(jnp.maximum(token, 0), features, cache, number, None)
-        token = choose(logits, number + 1)
-        return (token, features, cache), (token[0], logits[0])
+    def draft_next(number: Array, chain: _Chain) -> _Chain:
+        token = jnp.maximum(chain.tokens[number - 1], 0)[None]
+        return add(chain, number, advance(token, chain.features, chain.cache, number - 1, None))
 
-    first, numbers = choose(root.logits, 0), jnp.arange(num_drafts - 1, dtype=jnp.int32)
-    (*_, cache), (tokens, logits) = lax.scan(draft_next, (first, *root[1:]), numbers)
-    tokens, logits = jnp.concatenate([first, tokens]), jnp.concatenate([root.logits, logits])
-    # `sample` gives -1 for a row that is no distribution.
-    return Draft(tokens, logits, sampling, vocab, faulty=jnp.any(tokens == PADDING)), cache
+    tokens = jnp.full(num_drafts, PADDING, jnp.int32)
+    logits = jnp.zeros((num_drafts, root.logits.shape[1]), root.logits.dtype)
+    chain = add(_Chain(tokens, logits, jnp.bool(True), jnp.bool(False), None, None), 0, root)
+    if min_confidence:
+        chain = lax.while_loop(
+            lambda state: (state[0] < num_drafts) & (batch_max(jnp.int32(state[1].is_open)) > 0),
+            lambda state: (state[0] + 1, draft_next(*state)),
+            (jnp.int32(1), chain),
+        )[1]
+    else:
+        numbers = jnp.arange(1, num_drafts, dtype=jnp.int32)
+        chain = lax.scan(lambda chain, number: (draft_next(number, chain), None), chain, numbers)[0]
+    return Draft(chain.tokens, chain.logits, sampling, vocab, faulty=chain.faulty), chain.cache
 
 
 def grow_tree(
@@ -171,7 +208,7 @@ def grow_tree(
         tokens, scores, features, mask, cache = carry
         mask |= slots[step][:, None] == slots.reshape(1, -1)
         branches = Branches(step * width, jnp.full(width, step), mask)
-        logits, features, cache = advance(
+        logits, features, cache, _ = advance(
             jnp.maximum(tokens, 0), features, cache, step * width, branches
         )
         tokens, scores = candidates(step + 1, logits, scores)

@@ -12,6 +12,7 @@ from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
 from jaxspec.decoding.draft_trees import Advance, Prediction, TreePlan, grow_chain, grow_tree
+from jaxspec.decoding.lengths import check_num_drafts, is_auto
 from jaxspec.decoding.limits import check_model, check_rollback, check_trees, fitting_capacity
 from jaxspec.decoding.prefill import prefill
 from jaxspec.dispatch import Implementation
@@ -27,19 +28,26 @@ class StepwiseDrafter:
 
     Attributes:
         model: What predicts.
-        num_drafts: The length of the chain.
+        num_drafts: The length of the chain. With "auto", `generate` finds the fastest.
         sampled: Sample the chain with the target's `Sampling`, or else take the argmax.
         tree: Draft a `TopKTree` or a `SampledTree` instead of the chain.
+        min_confidence: End the chain where the drafter's likeliest token is less likely than this,
+            which saves its remaining passes.
     """
 
     model: Any
-    num_drafts: int = dataclasses.field(default=4, metadata=_STATIC)
+    num_drafts: Any = dataclasses.field(default=4, metadata=_STATIC)
     _: dataclasses.KW_ONLY
     sampled: bool = dataclasses.field(default=True, metadata=_STATIC)
     tree: TreePlan | None = dataclasses.field(default=None, metadata=_STATIC)
+    min_confidence: float = dataclasses.field(default=0.0, metadata=_STATIC)
 
     def __post_init__(self) -> None:
-        checks.count("num_drafts", self.num_drafts, 1)
+        check_num_drafts(self.num_drafts)
+        if not (isinstance(self.min_confidence, int | float) and 0 <= self.min_confidence <= 1):
+            raise ValueError(f"min_confidence must be from 0 to 1; got {self.min_confidence!r}")
+        if self.tree is not None and (self.min_confidence or is_auto(self)):
+            raise ValueError('min_confidence and num_drafts="auto" are for a chain; got a tree')
         if not isinstance(self.tree, TreePlan | None):
             raise TypeError(f"tree must be a TopKTree or a SampledTree; got {self.tree!r}")
 
@@ -67,9 +75,8 @@ class StepwiseDrafter:
             key = jax.random.fold_in(key, length)
             return grow_tree(key, root, advance, self.tree, sampling, vocab)
         drawn_by = sampling if self.sampled else None
-        return grow_chain(
-            key, root, advance, length, self.num_drafts, drawn_by, vocab, implementation
-        )
+        options = drawn_by, vocab, implementation, self.min_confidence
+        return grow_chain(key, root, advance, length, self.num_drafts, *options)
 
 
 @jax.tree_util.register_dataclass
@@ -135,7 +142,7 @@ class NGramDrafter:
     The longest match wins, then the latest. With no match there are no drafts.
 
     Attributes:
-        num_drafts: Tokens to draft each step.
+        num_drafts: Tokens to draft each step, or "auto".
         min_ngram: The shortest ending that counts as a match.
         max_ngram: The longest ending that is compared.
 
@@ -146,13 +153,13 @@ class NGramDrafter:
         Array([9, 5, 7], dtype=int32)
     """
 
-    num_drafts: int = dataclasses.field(default=4, metadata=_STATIC)
+    num_drafts: Any = dataclasses.field(default=4, metadata=_STATIC)
     _: dataclasses.KW_ONLY
     min_ngram: int = dataclasses.field(default=1, metadata=_STATIC)
     max_ngram: int = dataclasses.field(default=4, metadata=_STATIC)
 
     def __post_init__(self) -> None:
-        checks.count("num_drafts", self.num_drafts, 1)
+        check_num_drafts(self.num_drafts)
         checks.count("max_ngram", self.max_ngram, checks.count("min_ngram", self.min_ngram, 1))
 
     def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> tuple[()]:
@@ -167,13 +174,20 @@ class NGramDrafter:
         sampling: Sampling,
         implementation: Implementation | None = None,
     ) -> tuple[Draft, tuple[()]]:
-        ends, back = jnp.arange(len(tokens))[None], 1 + jnp.arange(self.max_ngram)[:, None]
-        agrees = (tokens[ends - back] == tokens[length - back]) & (ends >= back) & (ends < length)
-        matched = jnp.sum(jnp.cumprod(agrees, axis=0), axis=0)
-        end = jnp.max(jnp.where(matched == jnp.max(matched), ends[0], 0))
-        # Where the earlier text runs into the present, it is taken to repeat.
-        following = tokens[end + jnp.arange(self.num_drafts) % jnp.maximum(length - end, 1)]
-        return Draft(jnp.where(jnp.max(matched) >= self.min_ngram, following, PADDING)), state
+        matched, following = look_back(tokens, length, self.max_ngram, self.num_drafts)
+        return Draft(jnp.where(matched >= self.min_ngram, following, PADDING)), state
+
+
+def look_back(
+    tokens: Int[Array, " capacity"], length: Int[Array, ""], longest: int, count: int
+) -> tuple[Int[Array, ""], Int[Array, " count"]]:
+    """The length of the text's longest ending that came earlier, and what last followed it."""
+    ends, back = jnp.arange(len(tokens))[None], 1 + jnp.arange(longest)[:, None]
+    agrees = (tokens[ends - back] == tokens[length - back]) & (ends >= back) & (ends < length)
+    matched = jnp.min(jnp.where(agrees, longest, back - 1), axis=0)
+    end = jnp.max(jnp.where(matched == jnp.max(matched), ends[0], 0))
+    # Where the earlier text runs into the present, it is taken to repeat.
+    return jnp.max(matched), tokens[end + jnp.arange(count) % jnp.maximum(length - end, 1)]
 
 
 @jax.tree_util.register_static
@@ -194,6 +208,18 @@ class NoDrafter:
         implementation: Implementation | None = None,
     ) -> tuple[Draft, tuple[()]]:
         return Draft(jnp.zeros(0, jnp.int32)), state
+
+
+class Resting:
+    """Drafts nothing, and keeps another drafter's state. One that observes goes on doing so."""
+
+    propose = NoDrafter.propose
+
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._drafter, name)
 
 
 def or_no_drafter(drafter: Drafter | None) -> Drafter:

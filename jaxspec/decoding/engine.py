@@ -22,12 +22,15 @@ from jaxspec.decoding.state import Finish, State
 from jaxspec.ops.attention.paged_cache import is_paged
 from jaxspec.utils import meshes
 
+_CATCH_UP_CHUNK = 16
+
 
 class Engine:
     """Every array has a leading axis over the groups of devices, or over their slots or pages.
 
     Attributes:
-        leaves: The target's and the drafter's arrays, as they were given.
+        leaves: The arrays that the caches depend on, as they were given.
+        num_drafts: For the next steps, if the job has lengths to choose among.
         page_shapes: Of one page of each pool.
         slot_bytes: Of the caches that a slot has to itself.
         lookahead: How far past its text a step may write.
@@ -42,9 +45,10 @@ class Engine:
             )
         mesh = mesh or meshes.of_weights(self.leaves)
         mesh = None if mesh is None else meshes.automatic(mesh)
-        self.weights = (
-            jax.device_put(self.leaves) if mesh is None else meshes.place(self.leaves, mesh)
-        )
+        self.weights = _placed(self.leaves, mesh)
+        self.num_drafts: int | None = None
+        if hasattr(job.drafter, "remember"):
+            self.leaves = jax.tree.leaves(job.target)
         self.plan = Plan(structure, job.capacity, job.key_impl, mesh, tuple(options.items()))
         self.job, self.is_incremental = job, programs.is_incremental(job.drafter)
         self.num_groups = 1 if mesh is None else mesh.shape[meshes.BATCH]
@@ -83,8 +87,7 @@ class Engine:
 
     def call(self, program: Any, *arguments: Any, variant: int = 0) -> Any:
         """Runs a program. `variant` tells apart its shapes for the same slots and pools."""
-        key = self._key(program, variant)
-        return self.compiler.call(key, program(self.plan), self.weights, *arguments)
+        return self.compiler.call(*self._variant(program, variant), self.weights, *arguments)
 
     def open_slots(self, request: Request, num_slots: int, table_width: int) -> None:
         """Vacant slots are stepped too, so they start as copies of a real request."""
@@ -96,7 +99,7 @@ class Engine:
         shapes = (count, table_width), (count,), (self.num_groups, 2)
         controls = [np.zeros(shape, np.int32) for shape in shapes]
         arguments = self.weights, self.pools, self.slots, *controls
-        self.compiler.start(self._key(programs.advance), programs.advance(self.plan), *arguments)
+        self.compiler.start(*self._variant(programs.advance), *arguments)
 
     def grow(self, num_pages: int) -> None:
         """One layer at a time, so that the old pools and the new are not both held whole."""
@@ -164,6 +167,32 @@ class Engine:
         )
         return meshes.to_host(report)
 
+    def catch_up(self, requests: Sequence[Request | None], tables: np.ndarray) -> None:
+        """Has the drafter of each slot read the tokens that came while it rested."""
+        texts = [np.zeros(1, np.int32) if r is None else r.text for r in requests]
+        ends = np.array([len(text) - 1 for text in texts], np.int32)
+        # Even before it rested, it lacked the last two tokens.
+        firsts = [r.length - r.num_unread - 2 if r and r.num_unread else 2**30 for r in requests]
+        starts = np.clip(np.array(firsts, np.int32), 0, ends)
+        while (counts := np.minimum(ends - starts, _CATCH_UP_CHUNK)).any():
+            rows = [text[at:][:_CATCH_UP_CHUNK] for text, at in zip(texts, starts, strict=True)]
+            chunks = np.maximum(pad_rows(rows, _CATCH_UP_CHUNK), 0), starts, counts
+            self.pools, self.slots = self.call(
+                programs.catch_up, self.pools, self.slots, tables, *chunks
+            )
+            jax.block_until_ready(self.slots.length)
+            starts = starts + counts
+        for request in filter(None, requests):
+            request.num_unread = 0
+
+    def remember(self, requests: Sequence[Request]) -> None:
+        """Gives finished texts to a drafter that wants them."""
+        drafter: Any = self.job.drafter
+        if requests and hasattr(drafter, "remember"):
+            for request in requests:
+                drafter.remember(request.prompt, request.output)
+            self.weights[len(self.leaves) :] = _placed(jax.tree.leaves(drafter), self.plan.mesh)
+
     def caches_of(self, slot: int) -> Caches:
         """That slot's own caches, from every group."""
         caches = self.slots.cache, self.slots.drafter
@@ -175,9 +204,12 @@ class Engine:
     def narrow(self, sources: list[int]) -> None:
         self.slots = self.call(programs.gather, self.slots, np.array(sources, np.int32), variant=2)
 
-    def _key(self, program: Any, variant: int = 0) -> Hashable:
+    def _variant(self, program: Any, variant: int = 0) -> tuple[Hashable, Any]:
+        """A key for the compiler, and the jitted function."""
         width = 0 if self.slots is None else len(self.slots.length)
-        return program, variant, width, self.num_pages
+        count = self.num_drafts if program is programs.advance else None
+        key = program, variant, width, self.num_pages, count
+        return key, program(self.plan._replace(num_drafts=count))
 
     def _begin(self, requests: Sequence[Request]) -> Caches:
         rows = self._rows(requests)
@@ -226,6 +258,10 @@ class Engine:
 
 def bytes_of(arrays: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def _placed(leaves: list[Any], mesh: Mesh | None) -> list[Array]:
+    return jax.device_put(leaves) if mesh is None else meshes.place(leaves, mesh)
 
 
 def _fill_gaps(admissions: Sequence[Admission | None]) -> list[Request]:

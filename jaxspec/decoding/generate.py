@@ -74,7 +74,8 @@ def generate(
         prompt_cache: Keeps texts, so that a prompt which starts like one reads only the rest.
         capacity: Room for a prompt and its output; by default enough, or all the target has.
         cache_bytes: The most memory for caches; by default 80% of what is free.
-        method: As in `verify`. "target_only" gives the text that plain decoding would.
+        method: As in `verify`. "target_only" gives the text that plain decoding would. It is
+            the only one for `num_drafts="auto"`, whose timing must not change the text.
         lossy: As in `verify`.
         logprobs: As in `decode_step`.
         implementation: As in `decode_step`.
@@ -136,7 +137,9 @@ def generate(
             RuntimeWarning,
             stacklevel=2,
         )
-    results: list[Any] = [request.result(loop.seconds, bool(logprobs)) for request in job.requests]
+    results: list[Any] = [
+        each.result(loop.seconds, loop.speedup, bool(logprobs)) for each in job.requests
+    ]
     if n > 1:
         results = [results[first : first + n] for first in range(0, len(results), n)]
     return results[0] if job.single else results

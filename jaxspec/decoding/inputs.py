@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
+from jaxspec.decoding.lengths import is_auto, lengths_for, with_length
 from jaxspec.decoding.limits import check_capacity, check_model, check_prompt, fitting_capacity
 from jaxspec.decoding.processing import as_pytree, only_if
 from jaxspec.decoding.request import Request, Settings
@@ -31,6 +32,7 @@ class Job(NamedTuple):
         single: Whether there was one prompt, and not a list of them.
         capacity: Room for any of the texts.
         is_rounded: Whether that was left to us, and may as well be larger.
+        lengths: The numbers of drafts to choose among, if any. `drafter` has the last of them.
     """
 
     target: Model
@@ -40,6 +42,7 @@ class Job(NamedTuple):
     capacity: int
     is_rounded: bool
     key_impl: Any
+    lengths: tuple[int, ...] = ()
 
     @property
     def models(self) -> list[Any]:
@@ -72,6 +75,9 @@ def make_job(
 
     keys = _keys(key, size, single, n)
     job = Job(target, drafter, [], single, 0, capacity is None, jax.random.key_impl(keys))
+    if is_auto(drafter):
+        choices = lengths_for(target, drafter)
+        job = job._replace(drafter=with_length(drafter, choices[-1]), lengths=choices)
     if capacity is None:
         capacity = round_prompt(max(lengths)) + round_budget(max(budgets))
         if any(getattr(model, "needs_exact_capacity", False) for model in job.models):

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxspec.decoding import sizing
 from jaxspec.decoding.engine import Engine
 from jaxspec.decoding.inputs import Job, pad_rows, round_up
+from jaxspec.decoding.pacing import Pacer, pacer_for
 from jaxspec.decoding.programs import MOST_STEPS
 from jaxspec.decoding.prompt_cache import PromptCache
 from jaxspec.decoding.request import Request
@@ -31,7 +32,7 @@ _NARROWS_BY, _NARROWS_FOR = 4, 128
 
 
 class Loop:
-    """Decodes a job's requests. The clock decides when the host looks in, and nothing else.
+    """Decodes a job's requests. The clock decides only the speed.
 
     Attributes:
         seconds: Spent decoding, without compilation and the prompts.
@@ -53,7 +54,10 @@ class Loop:
             raise TypeError(f"prompt_cache must be a jaxspec.PromptCache; got {prompt_cache!r}")
         self.job, self.seconds, self.num_steps = job, 0.0, 0
         self.cache = prompt_cache
-        self.engine = engine = Engine(job, options, mesh)
+        self._plain_seconds = 0.0
+        self.engine = engine = Engine(
+            job, _for_any_length(options) if job.lengths else options, mesh
+        )
         if prompt_cache is not None and job.is_rounded and not engine.is_target_paged:
             engine.set_capacity(prompt_cache.capacity_for(job, engine))
 
@@ -64,6 +68,12 @@ class Loop:
         self.memory.check_fits(job.requests, self.num_slots)
         self.rules = sizing.rules(job, engine, self.memory, self.num_slots, prompt_cache)
         self.schedulers = [Scheduler(queue, self.num_slots, self.rules) for queue in self.queues]
+        if job.lengths:
+            engine.num_drafts = self._pacer.choose()[0]
+
+    @property
+    def speedup(self) -> float | None:
+        return self._plain_seconds / self.seconds if self._plain_seconds else None
 
     def run(
         self, on_steps: OnSteps | None = None, seconds_per_visit: float = SECONDS_PER_VISIT
@@ -77,7 +87,10 @@ class Loop:
             count = 1
             while self.fill():
                 started, before = self._clock(), self.num_steps
-                self._visit(count, on_steps)
+                if self.job.lengths:
+                    self._visit_at_best_length(count, on_steps)
+                else:
+                    self._visit(count, on_steps)
                 self.seconds += (seconds := self._clock() - started)
                 fitting = seconds_per_visit * (self.num_steps - before) / max(seconds, 1e-6)
                 count = meshes.least(int(np.clip(fitting, 1, MOST_STEPS)), self.engine.plan.mesh)
@@ -100,6 +113,7 @@ class Loop:
             for scheduler, request in zip(self.schedulers, requests, strict=True):
                 if request is not None:
                     request.prefill_seconds += self._clock() - started
+                    request.num_unread = 0
                     scheduler.prefilled(request, caches)
         if not any(scheduler.running for scheduler in self.schedulers):
             return False
@@ -117,25 +131,68 @@ class Loop:
         group, slot = divmod(row, self.num_slots)
         return jax.tree.map(lambda x: x[group], meshes.to_host(self.engine.caches_of(slot)[1]))
 
-    def _visit(self, count: int, on_steps: OnSteps | None) -> None:
-        slots = self._slots()
+    @property
+    def _pacer(self) -> Pacer:
+        # If other arrays come to have these ids, the pacer soon corrects itself.
+        setting = self.engine.plan, self.num_slots, hash(tuple(map(id, self.engine.leaves)))
+        return pacer_for(setting, self.job.lengths)
+
+    def _visit_at_best_length(self, count: int, on_steps: OnSteps | None) -> None:
+        pacer, mesh = self._pacer, self.engine.plan.mesh
+
+        def agreed(seconds: float) -> float:
+            return meshes.least(max(round(seconds * 1e9), 1), mesh) / 1e9
+
+        (length, most), started = pacer.choose(), self._clock()
+        self.engine.num_drafts = length
+        if length:
+            self._catch_up()
+        catching_up = agreed(self._clock() - started)
+        num_steps, seconds, steps = self._visit(min(count, most), on_steps)
+        pacer.record(length, num_steps, agreed(seconds), steps.num_accepted)
+        pacer.charge(catching_up)
+        step = pacer.costs.get(0, seconds / num_steps)
+        self._plain_seconds += num_steps * step * float(np.mean(steps.num_emitted))
+
+    def _catch_up(self) -> None:
+        requests = [request for _, _, request in self._slots()]
+        if any(request and request.num_unread for request in requests):
+            self.engine.catch_up(requests, self.page_tables())
+
+    def _visit(self, count: int, on_steps: OnSteps | None) -> tuple[int, float, Info]:
+        """Returns the number of steps, their seconds, and the `Info` of each sequence's each."""
+        slots, started = self._slots(), self._clock()
         last_lengths = [0 if r is None else scheduler.last_length(r) for scheduler, _, r in slots]
         until = [(count, self._fewest_running(scheduler)) for scheduler in self.schedulers]
         steps, counts, finishes = self.engine.advance(
             self.page_tables(), np.array(last_lengths, np.int32), np.array(until, np.int32)
         )
-        self.num_steps += int(counts.max())
+        seconds, ended = self._clock() - started, []
+        self.num_steps += (num_steps := int(counts.max()))
+        falls_behind = self.engine.num_drafts == 0 and self.engine.is_incremental
+        falls_behind &= not hasattr(self.job.drafter, "taps")
         for row, (scheduler, slot, request) in enumerate(slots):
             if request is None or not counts[row]:
                 continue
             own = Info._make(None if x is None else x[row, : counts[row]].copy() for x in steps)
             num_seen = len(request.output)
             request.record(own, Finish(finishes[row]))
+            request.num_unread += falls_behind * (len(request.output) - num_seen)
             if on_steps is not None:
                 on_steps(request, num_seen)
             if request.finish != Finish.RUNNING:
-                is_kept = self.rules.keeps_texts and request.finish != Finish.BAD_TARGET_ROW
-                scheduler.retire(slot, self.engine.caches_of(slot) if is_kept else None)
+                ended.append((scheduler, slot, request))
+        self._retire(ended)
+        is_taken = np.arange(MOST_STEPS) < counts[:, None]
+        return num_steps, seconds, jax.tree.map(lambda field: field[is_taken], steps)
+
+    def _retire(self, ended: list[tuple[Scheduler, int, Request]]) -> None:
+        if ended and self.rules.keeps_texts:
+            self._catch_up()
+        self.engine.remember([request for _, _, request in ended])
+        for scheduler, slot, request in ended:
+            is_kept = self.rules.keeps_texts and request.finish != Finish.BAD_TARGET_ROW
+            scheduler.retire(slot, self.engine.caches_of(slot) if is_kept else None)
 
     def _fewest_running(self, scheduler: Scheduler) -> int:
         """The device stops when no more than this many run, since the host then has work to do."""
@@ -171,6 +228,15 @@ class Loop:
 
     def _clock(self) -> float:
         return time.perf_counter() - self.engine.compiler.seconds
+
+
+def _for_any_length(options: dict[str, Any]) -> dict[str, Any]:
+    """Only exact target-only verification gives the same text whatever is drafted."""
+    method, lossy = options["method"], options.get("lossy")
+    if method not in ("auto", "target_only") or lossy is not None:
+        got = f"method={method!r}" if lossy is None else f"lossy={lossy}"
+        raise ValueError(f'num_drafts="auto" needs exact "target_only" verification; got {got}')
+    return options | {"method": "target_only"}
 
 
 def _deal(requests: list[Request], num_groups: int) -> list[list[Request]]:

@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
-from jaxspec.decoding.drafters import or_no_drafter
+from jaxspec.decoding.drafters import Resting, or_no_drafter
+from jaxspec.decoding.lengths import with_length
 from jaxspec.decoding.prefill import read_chunk
 from jaxspec.decoding.state import Finish, Info, State
 from jaxspec.decoding.step import decode_step
@@ -43,6 +44,7 @@ class Plan(NamedTuple):
     key_impl: Any
     mesh: Mesh | None
     options: tuple[tuple[str, Any], ...]  # for `decode_step`
+    num_drafts: int | None = None  # in place of the drafter's own
 
 
 def is_incremental(drafter: Any) -> bool:
@@ -61,6 +63,8 @@ def program(*donated: int) -> Callable[[Callable[..., Any]], Any]:
         def for_plan(plan: Plan) -> Any:
             def on_group(weights: list[Array], *arguments: Any) -> Any:
                 target, drafter = jax.tree.unflatten(plan.structure, weights)
+                if (count := plan.num_drafts) is not None:
+                    drafter = with_length(drafter, count) if count else Resting(drafter)
                 with prefer(dict(plan.options).get("implementation")):
                     return function(Models(target, or_no_drafter(drafter), plan), *arguments)
 
@@ -171,6 +175,18 @@ def prefill(
 
     pools, caches = one(*jax.tree.map(lambda x: x[0], (lanes, tables, tokens, *span)))
     return pools, jax.tree.map(lambda x: x[None], caches), span[0] + span[1]
+
+
+@program(1, 2)
+def catch_up(
+    models: Models, pools: Pools, slots: State, tables: Array, *chunks: Array
+) -> tuple[Pools, State]:
+    """Shows each slot's drafter some tokens; `chunks` are those, their starts and `num_valid`."""
+
+    def one(state: State, *chunk: Array) -> tuple[State, None]:
+        return state._replace(drafter=models.drafter.prefill(state.drafter, *chunk)), None
+
+    return models.over_slots(one, pools, slots, tables, *chunks)[:2]
 
 
 @program(1)

@@ -1,6 +1,7 @@
 """One sequence on its way through `generate`, as the host sees it, and what it becomes."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ class Generation:
         logprobs: Of each token, if asked for.
         num_cached: Tokens of the prompt that were reused, from a `PromptCache` or another sample.
         prefill_seconds: The time that it took to read this prompt.
+        speedup: With `num_drafts="auto"`, the whole call's speed over that of its plain steps.
     """
 
     tokens: list[int]
@@ -41,6 +43,7 @@ class Generation:
     logprobs: list[float] | None = None
     num_cached: int = dataclasses.field(default=0, compare=False)
     prefill_seconds: float = dataclasses.field(default=0.0, compare=False)
+    speedup: float | None = dataclasses.field(default=None, compare=False)
 
     @property
     def mean_accepted_length(self) -> float:
@@ -76,6 +79,7 @@ class Request:
         length: Of the text on the device, which may run on past a stop sequence.
         pages: Its pages, while it has a slot.
         drafter: While it is set aside, the state of a drafter that prefill cannot rebuild.
+        num_unread: Tokens that came while a drafter with a cache was resting.
     """
 
     index: int
@@ -89,6 +93,7 @@ class Request:
     length: int = dataclasses.field(init=False)
     pages: list[int] = dataclasses.field(default_factory=list)
     drafter: Any = None
+    num_unread: int = 0
     num_cached: int = 0
     prefill_seconds: float = 0.0
 
@@ -140,10 +145,20 @@ class Request:
         """An `Info` with a leading axis, which is empty if there was no step."""
         none: Any = np.zeros(0, np.int32)
         runs = self.steps or [Info(none.reshape(0, 1), none, none, none, none, none.reshape(0, 1))]
-        fields = zip(*runs, strict=True)
-        return Info._make(None if parts[0] is None else np.concatenate(parts) for parts in fields)
+        width = max(run.tokens.shape[1] for run in runs)
 
-    def result(self, seconds: float, with_logprobs: bool) -> Generation:
+        def join(*parts: np.ndarray) -> np.ndarray:
+            if parts[0].ndim == 1:
+                return np.concatenate(parts)
+            fill = PADDING if parts[0].dtype.kind == "i" else 0
+            added = [((0, 0), (0, width - part.shape[1])) for part in parts]
+            return np.vstack(
+                list(map(functools.partial(np.pad, constant_values=fill), parts, added))
+            )
+
+        return jax.tree.map(join, *runs)
+
+    def result(self, seconds: float, speedup: float | None, with_logprobs: bool) -> Generation:
         steps = self.all_steps()
         return Generation(
             tokens=self.output,
@@ -156,4 +171,5 @@ class Request:
             logprobs=steps.logprobs[steps.tokens != PADDING].tolist() if with_logprobs else None,
             num_cached=self.num_cached,
             prefill_seconds=self.prefill_seconds,
+            speedup=speedup,
         )

@@ -16,6 +16,7 @@ from jaxspec.core.tree import Tree
 from jaxspec.core.verdict import Status, Verdict
 from jaxspec.core.verify_methods import VERIFIERS, Method, Thresholds, choose_verifier
 from jaxspec.decoding.drafters import or_no_drafter
+from jaxspec.decoding.lengths import fixed
 from jaxspec.decoding.limits import (
     check_capacity,
     check_model,
@@ -97,7 +98,7 @@ def init(
     budget = checks.integers("max_new_tokens", max_new_tokens, ())
     stop_tokens = target.stop_tokens if stop_tokens is None else stop_tokens
     readable = jnp.where(real & known, prompt, 0), jnp.maximum(length, 1)
-    drafter = or_no_drafter(drafter)
+    drafter = fixed(target, or_no_drafter(drafter))
     with prefer(implementation):
         observed = drafter.init(*readable, capacity)
         cache, drafter_state = prefill(
@@ -136,14 +137,14 @@ def decode_step(
     logprobs: Logprobs = False,
     implementation: Implementation | None = None,
 ) -> tuple[State, Info]:
-    """DraftTokens, calls the target once, verifies, and commits from one to K + 1 tokens.
+    """Drafts, calls the target once, verifies, and commits from one to K + 1 tokens.
 
     The step is pure, and adds nothing to a finished sequence. For a batch, loop over
     `vmap(decode_step)`: `vmap` of a `while_loop` would copy the caches at every step.
 
     Args:
         target: The model given to `init`.
-        drafter: The drafter given to `init`.
+        drafter: The drafter given to `init`. Here `num_drafts="auto"` means 4.
         state: From `init` or an earlier step.
         method: As in `verify`. "target_only" gives the text that plain decoding would.
         lossy: As in `verify`.
@@ -153,6 +154,7 @@ def decode_step(
     """
     checks.option("logprobs", logprobs, (False, True, "sampled"))
     check_model("target", target)
+    drafter = fixed(target, drafter)
     with prefer(implementation):
         state, draft = propose(target, drafter, state, method, implementation)
         state, raw_logits, features = read_draft(target, drafter, state, draft)

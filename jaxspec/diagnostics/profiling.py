@@ -15,6 +15,7 @@ from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.verify_methods import Method
 from jaxspec.decoding import step
 from jaxspec.decoding.inputs import Prompt, make_job
+from jaxspec.decoding.lengths import is_auto
 from jaxspec.decoding.loop import Loop
 from jaxspec.decoding.programs import Models, Pools, program
 from jaxspec.decoding.request import Request
@@ -42,6 +43,8 @@ def diagnose(
     """Generates as `generate` would, then decodes as many tokens plainly, and reports on both."""
     if drafter is None:
         raise ValueError("diagnose needs a drafter; it times plain decoding too")
+    if is_auto(drafter):
+        raise ValueError('diagnose needs a fixed num_drafts; got "auto". `sweep` compares several.')
     checks.count("max_new_tokens", max_new_tokens, 1)
 
     def start(drafter: Drafter | None, method: Method, budgets: Any, **options: Any) -> Loop:

@@ -8,8 +8,12 @@ from jaxspec.models.deepseek.v4.model import DeepseekV4
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config
 from jaxspec.models.deepseek.v32.model import DeepseekV32
 from jaxspec.models.experts import ExpertsConfig
+from jaxspec.models.heads.deepseek_dspark import DeepseekDSpark, DeepseekDSparkConfig
 from jaxspec.models.heads.deepseek_mtp import DeepseekMTP
-from jaxspec.models.heads.dflash import DFlash, DFlashConfig
+from jaxspec.models.heads.dflash import DFlash
+from jaxspec.models.heads.dflash2 import DFlash2, DFlash2Config
+from jaxspec.models.heads.dflash_config import DFlashConfig
+from jaxspec.models.heads.dspark import DSpark, DSparkConfig
 from jaxspec.models.heads.eagle3 import Eagle3, Eagle3Config
 from jaxspec.models.heads.latent_mtp import LatentMTP
 from jaxspec.models.heads.loading import load_drafter, load_head, save_head
@@ -29,8 +33,14 @@ __all__ = [
     "MTP",
     "CheckpointError",
     "DFlash",
+    "DFlash2",
+    "DFlash2Config",
     "DFlashConfig",
+    "DSpark",
+    "DSparkConfig",
     "DeepseekAttention",
+    "DeepseekDSpark",
+    "DeepseekDSparkConfig",
     "DeepseekMTP",
     "DeepseekV4",
     "DeepseekV4Config",

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 Source = str | os.PathLike[str]
 Tensors = dict[str, Callable[[], Any]]  # each gives an array, or what stands for one
 
+_PICKLE = "pytorch_model.bin"
 _DTYPES = {
     "F32": np.float32,
     "BF16": jnp.bfloat16,
@@ -73,6 +74,12 @@ class Checkpoint:
         whole, index = "model.safetensors", "model.safetensors.index.json"
         folder, shards = self.fetch(whole, index), [whole]
         places = {} if (folder / whole).is_file() else _read_json(folder / index).get("weight_map")
+        if (
+            not places
+            and not (folder / whole).is_file()
+            and (self.fetch(_PICKLE) / _PICKLE).is_file()
+        ):
+            return _read_pickle(folder / _PICKLE)
         if places:
             shards = sorted(set(places.values()))
             self.fetch(*shards)
@@ -128,6 +135,27 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(contents, dict):
         raise CheckpointError(f"{path} must hold a JSON object; got {contents!r:.40}")
     return contents
+
+
+def _read_pickle(path: Path) -> Tensors:
+    """A pickle can run code, so it is read only by PyTorch's loader for weights alone."""
+    try:
+        import torch
+    except ImportError as error:
+        raise CheckpointError(f"reading {path} needs PyTorch; run `pip install torch`") from error
+    try:
+        tensors = dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:
+        raise CheckpointError(f"{path} is damaged, or holds more than weights: {error}") from error
+
+    def read(name: str) -> np.ndarray:
+        if not isinstance(tensor := tensors[name], torch.Tensor):
+            raise CheckpointError(f"{name} in {path} must be a tensor; got {type(tensor).__name__}")
+        # NumPy lacks some of PyTorch's types, so they go by their bytes.
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+        return data.view(jnp.dtype(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
+
+    return {name: functools.partial(read, name) for name in tensors}
 
 
 def _map_tensors(path: Path) -> Tensors:

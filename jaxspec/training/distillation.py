@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -179,7 +180,13 @@ def _schedule(peak: float, steps: int) -> optax.Schedule:
 
 def _muon(rate: Array | float) -> optax.GradientTransformation:
     matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
-    axes = functools.partial(jax.tree.map, lambda weight: matrix if weight.ndim == 2 else None)
+
+    def axes_of(path: Any, weight: Array) -> Any:
+        """The rest are left to Adam."""
+        is_table = re.search("markov_w|codebook", jax.tree_util.keystr(path))
+        return matrix if weight.ndim == 2 and not is_table else None
+
+    axes = functools.partial(jax.tree.map_with_path, axes_of)
     return optax.contrib.muon(
         rate, weight_decay=0.1, ns_steps=4, muon_weight_dimension_numbers=axes
     )

@@ -1,5 +1,7 @@
 """Initialisation of untrained heads."""
 
+from typing import Any
+
 import numpy as np
 from flax import nnx
 from jaxtyping import Float, Int, PRNGKeyArray
@@ -27,7 +29,7 @@ def new_head(key: PRNGKeyArray, kind: str, target: LanguageModel, corpus: Corpus
     check_taps(corpus, head)
     if (projection := head.feature_projection) is not None:
         # The target's channels differ in size a thousandfold, so the weights standardise them.
-        sizes = np.concatenate([_channel_rms(corpus, tap) for tap in head.taps])
+        sizes = _channel_rms(corpus, head)
         weight = projection.weight[...]
         projection.weight[...] = (weight / sizes[None]).astype(weight.dtype)
     return head
@@ -43,6 +45,8 @@ def check_taps(corpus: Corpus, head: Head) -> None:
         raise ValueError(f"the corpus lacks the head's taps {sorted(missing)}")
 
 
-def _channel_rms(corpus: Corpus, tap: int) -> Float[np.ndarray, " hidden"]:
-    states = corpus.states[tap][:_TEXTS_MEASURED][corpus.generated[:_TEXTS_MEASURED]]
-    return np.maximum(np.sqrt(np.mean(states.astype(np.float32) ** 2, axis=0)), _SMALLEST_RMS)
+def _channel_rms(corpus: Corpus, head: Head) -> Float[np.ndarray, " inputs"]:
+    generated = corpus.generated[:_TEXTS_MEASURED]
+    features: Any = [corpus.states[tap][:_TEXTS_MEASURED][generated] for tap in head.taps]
+    inputs = np.asarray(head.join(features), np.float32)
+    return np.maximum(np.sqrt(np.mean(inputs**2, axis=0)), _SMALLEST_RMS)

@@ -9,7 +9,8 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from jaxspec.models.heads.base import Head, StepwiseHead
+from jaxspec.models.heads.base import Head
+from jaxspec.models.heads.blocks import BlockHead, Link
 from jaxspec.models.language_model import Embeddings, LanguageModel
 from jaxspec.training.corpus import Corpus
 from jaxspec.training.teacher_forcing import teacher_force
@@ -28,9 +29,7 @@ class DraftVocab(NamedTuple):
     @classmethod
     def of(cls, head: Head, target: LanguageModel) -> "DraftVocab":
         """A loaded head may have its own embedding and output layer, and must train with them."""
-        embeddings, ids = target.embeddings, None
-        if isinstance(head, StepwiseHead):
-            embeddings, ids = head.embeddings(target), head.vocab
+        embeddings, ids = head.embeddings(target), head.vocab
         target_output = target.embeddings.output_weight
         if ids is None:
             return cls(embeddings, target_output, jnp.arange(target.vocab_size))
@@ -55,14 +54,42 @@ def distillation_loss(
     def one_text(key: Array, text: Corpus) -> tuple[Array, Array]:
         features = [jnp.asarray(text.states[tap]) for tap in head.taps]
         tokens, final, generated = map(jnp.asarray, (text.tokens, text.states[-1], text.generated))
-        predicted, positions, weights = teacher_force(key, head, embeddings, tokens, features)
+        predicted, positions, weights, links = teacher_force(
+            key, head, embeddings, tokens, features
+        )
         target_probs = jax.nn.softmax(final.at[positions].get(mode="clip") @ target_output)
         weights *= generated.at[positions].get(mode="fill", fill_value=False)
-        return optax.softmax_cross_entropy(predicted @ draft_output, target_probs), weights
+        logits = predicted @ draft_output
+        if isinstance(head, BlockHead):
+            return _block_loss(head, head.adjust(logits), links, rows, target_probs), weights
+        return optax.softmax_cross_entropy(logits, target_probs), weights
 
     keys = jax.random.split(key, len(batch.tokens))
     losses, weights = jax.vmap(one_text)(keys, batch._replace(states=states))
     return jnp.sum(losses * weights) / jnp.maximum(jnp.sum(weights), 1)
+
+
+def _block_loss(
+    head: BlockHead, logits: Array, links: Link, rows: Array, target_probs: Array
+) -> Float[Array, " rows"]:
+    linked = logits
+    if links.vector is not None and (successors := head.successors) is not None:
+        linked += links.vector @ as_float32(jnp.asarray(successors)[rows].T)
+    if (count := head.num_candidates) is not None:
+        # DFlash 2's selector learns to pick the target's argmax, which is put among the candidates.
+        best = jnp.argmax(target_probs, axis=1)
+        ranked = jnp.where(jnp.arange(len(rows))[None] == best[:, None], jnp.inf, logits)
+        candidates = jax.lax.top_k(jax.lax.stop_gradient(ranked), min(count, len(rows)))[1]
+        choosing = -jax.nn.log_softmax(jnp.take_along_axis(linked, candidates, axis=1))[:, 0]
+        return optax.softmax_cross_entropy(logits, target_probs) + choosing
+    loss = optax.softmax_cross_entropy(linked, target_probs)
+    if links.confidence is None:
+        return loss
+    # DSpark's confidence learns the chance that a sampled draft is accepted.
+    accepted = jnp.sum(jnp.minimum(jax.nn.softmax(linked), target_probs), axis=1)
+    return loss + optax.sigmoid_binary_cross_entropy(
+        links.confidence, jax.lax.stop_gradient(accepted)
+    )
 
 
 def as_float32[T](arrays: T) -> T:

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxspec.models.heads.base import Head, StepwiseHead
-from jaxspec.models.heads.dflash import DFlash
+from jaxspec.models.heads.blocks import BlockHead, Link
 from jaxspec.models.language_model import Embeddings
 from jaxspec.protocols import Branches
 
@@ -22,6 +22,7 @@ class Predictions(NamedTuple):
     states: Float[Array, "rows hidden"]
     positions: Int[Array, " rows"]
     weights: Float[Array, " rows"]
+    links: Link = Link()  # with a row for each
 
 
 def teacher_force(
@@ -59,20 +60,26 @@ def _force_steps(
 
 
 def _force_blocks(
-    key: PRNGKeyArray, head: DFlash, embeddings: Embeddings, tokens: Array, features: list[Array]
+    key: PRNGKeyArray, head: BlockHead, embeddings: Embeddings, tokens: Array, features: list[Array]
 ) -> Predictions:
-    """Predicts masked blocks at random roots, as DFlash trains (Chen et al., 2026).
+    """Predicts masked blocks at random anchors, as DFlash trains (Chen et al., 2026).
 
-    A block attends to itself and to the context before its root.
+    Each slot is linked to the text's own token before it.
     """
-    size, block = len(tokens) - 1, head.config.block_size
-    roots = jax.random.choice(key, size, (max(size // block, 1),), replace=False)
-    owners, slots = jnp.divmod(jnp.arange(len(roots) * block), block)
-    cache = head.write_context(head.init_cache(size + len(slots)), features, 0)
-    context = jnp.arange(size)[None] < roots[owners, None]
-    mask = jnp.hstack([context, owners[None] == owners[:, None]])
-    x = embeddings.embed(jax.vmap(head.block_of)(tokens[roots]).ravel())
-    positions = roots[owners] + slots
-    states, _ = head.fill_in(cache, x, size, Branches(jnp.int32(size), positions, mask))
-    masked = jnp.arange(len(slots)).reshape(-1, block)[:, 1:].ravel()
-    return Predictions(states[masked], positions[masked] - 1, _DECAY ** slots[masked])
+    size, block = len(tokens) - 1, head.block
+    anchors = jax.random.choice(key, size, (max(size // block.size, 1),), replace=False)
+    embedded = jax.vmap(embeddings.embed)(jax.vmap(block.tokens)(tokens[anchors]))
+    states = head.read_blocks(features, embedded, anchors)[:, -block.num_drafts :]
+    slots = jnp.arange(block.num_drafts)[None]
+    positions = anchors[:, None] + slots
+
+    def link_block(states: Array, previous: Array) -> Link:
+        links: list[Link] = []
+        for state, token in zip(states, previous, strict=True):
+            links.append(head.link(state, token, links[-1].memory if links else None))
+        return jax.tree.map(lambda *rows: jnp.stack(rows), *links)
+
+    links = jax.vmap(link_block)(states, tokens.at[positions].get(mode="clip"))
+    rows = states, positions, jnp.broadcast_to(_DECAY**slots, positions.shape), links
+    flat = Predictions(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows))
+    return flat._replace(states=head.read_out(flat.states))

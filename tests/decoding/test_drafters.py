@@ -5,7 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxspec import ModelDrafter, NGramDrafter, SampledTree, Sampling, Status, TopKTree, generate
+from jaxspec import (
+    ModelDrafter,
+    NGramDrafter,
+    SampledTree,
+    Sampling,
+    Status,
+    TopKTree,
+    adapters,
+    generate,
+)
+from tests.support import assert_distributed
 from tests.toy import Trigram
 
 KEY = jax.random.key(0)
@@ -85,3 +95,30 @@ def test_bad_sizes_are_named():
         ModelDrafter(Trigram.counting(), 0)
     with pytest.raises(ValueError, match="max_ngram must be an integer, 3 or more; got 2"):
         NGramDrafter(min_ngram=3, max_ngram=2)
+
+
+def test_an_unsure_drafter_stops_before_its_draft_and_saves_its_passes():
+    passes, table = [], np.array(Trigram.counting().table)
+    table[:, 4] = 0  # after 4, anything may come
+
+    def bigram(tokens):
+        jax.debug.callback(lambda: passes.append(None))
+        return jnp.asarray(table[0])[tokens]
+
+    drafter = ModelDrafter(adapters.recomputing(bigram), 6, min_confidence=0.5)
+    text = jnp.array([1, 2, *[-1] * 8])
+    state = drafter.init_cache(10)
+    draft, _ = jax.jit(drafter.propose)(KEY, state, text, 2, Sampling())
+    assert (draft.tokens.tolist(), draft.faulty.item()) == ([3, 4, -1, -1, -1, -1], False)
+    assert len(passes) == 3
+    with pytest.raises(ValueError, match="min_confidence must be from 0 to 1; got 2"):
+        ModelDrafter(drafter.model, min_confidence=2)
+
+
+@pytest.mark.slow
+def test_texts_drafted_with_early_stops_have_the_targets_distribution():
+    target, drafter = Trigram.random(0), ModelDrafter(Trigram.random(1), 3, min_confidence=0.55)
+    results = generate(KEY, target, drafter, [1], n=8000, max_new_tokens=4, capacity=5)
+    texts = np.ravel_multi_index(np.transpose([result.tokens for result in results]), (3,) * 4)
+    assert_distributed(texts, target.text_probs([1], 4))
+    assert len({result.num_drafted / result.num_steps for result in results}) > 3

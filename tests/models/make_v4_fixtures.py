@@ -1,9 +1,10 @@
 """Records a tiny DeepSeek-V4 from transformers in `fixtures/`. Run it as `make_fixtures.py` is.
 
-transformers has no MTP head, so one is put together from its layers, in the order of SGLang's.
+transformers has no MTP or DSpark head, so they are put together from its layers, as engines do.
 """
 
 import copy
+import json
 from pathlib import Path
 
 import numpy as np
@@ -71,9 +72,65 @@ def mtp_logits(model, head, streams, tokens):
         x + head.h_proj(head.hnorm(streams)),
         position_embeddings={"main": model.model.rotary_emb(x, positions, "main")},
         position_ids=positions,
-        attention_mask=mask[None, None],
+        attention_mask={"sliding_attention": mask[None, None]},
     )
     return model.lm_head(head.norm(head.hc_head(x)))[0]
+
+
+def record_dspark(model, tokens, known=40, rank=6, block=3):
+    """The context is given to a layer's attention as its first inputs."""
+    width, taps, head = model.config.hidden_size, [], nn.Module()
+    head.layers = nn.ModuleList(mtp_head(model.config).layer for _ in range(2))
+    head.main_proj, head.proj = (
+        nn.Linear(*s, False) for s in ((2 * width, width), (width + rank, 1))
+    )
+    head.main_norm, head.norm = (v4.DeepseekV4RMSNorm(width) for _ in range(2))
+    head.hc_head = v4.DeepseekV4HyperHead(model.config)
+    head.markov_w1, head.markov_w2 = nn.Embedding(48, rank), nn.Linear(rank, 48, bias=False)
+    for layer in model.model.layers[1:]:
+        layer.register_forward_hook(lambda _, __, streams: taps.append(streams.mean(2)))
+    model(tokens[:, : known - 1])
+    context = randomised(head).main_norm(head.main_proj(torch.cat(taps, -1)))
+
+    ids = torch.cat([tokens[:, :known], torch.full((1, block - 1), 47)], 1)
+    x, positions = model.model.embed_tokens(ids), torch.arange(ids.shape[1])[None]
+    x = x[:, :, None].repeat(1, 1, model.config.hc_mult, 1)
+    mask = torch.where(positions >= known - 1 - model.config.sliding_window, 0, -torch.inf)
+    for layer in head.layers:
+        layer.input_layernorm.register_forward_hook(
+            lambda _, __, normed: torch.cat([context, normed[:, -block:]], 1)
+        )
+        x = layer(
+            x,
+            position_embeddings={"main": model.model.rotary_emb(x, positions, "main")},
+            position_ids=positions,
+            attention_mask={"sliding_attention": mask.expand(1, 1, ids.shape[1], -1)},
+        )
+    previous, logits, confidences = tokens[0, known - 1], [], []
+    for state in head.hc_head(x)[0, -block:]:
+        embedded = head.markov_w1(previous)
+        logits.append(model.lm_head(head.norm(state)) + head.markov_w2(embedded))
+        confidences.append(head.proj(torch.cat([state, embedded])).sigmoid().item())
+        previous = logits[-1].argmax()
+
+    def stored(name):
+        owner = {"mark": "1.markov_head.", "proj": "1.confidence_head.", "main": "0.", "laye": ""}
+        return f"mtp.{owner.get(name[:4], '1.')}{name.removeprefix('layers.')}"
+
+    (folder := FOLDER.with_name("deepseek_dspark")).mkdir(exist_ok=True)
+    tensors = {stored(name): tensor for name, tensor in head.state_dict().items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    options = {
+        "block_size": block,
+        "noise_token_id": 47,
+        "target_layer_ids": [1, 2],
+        "markov_rank": rank,
+    }
+    config = json.loads((FOLDER / "config.json").read_text()) | {"n_mtp_layers": 2}
+    config |= {f"dspark_{key}": value for key, value in options.items()}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    recorded = {"logits": torch.stack(logits), "confidences": confidences}
+    np.savez(folder / "expected.npz", prompt=tokens[0, :known], **recorded)
 
 
 if __name__ == "__main__":
@@ -89,3 +146,4 @@ if __name__ == "__main__":
     np.savez(FOLDER / "expected.npz", tokens=tokens[0], logits=logits, mtp_logits=drafted[-1])
     tensors = {f"mtp.0.{k.removeprefix('layer.')}": v for k, v in head.state_dict().items()}
     safetensors.torch.save_file(tensors, FOLDER / "mtp.safetensors")
+    record_dspark(model, tokens)

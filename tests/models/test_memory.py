@@ -76,7 +76,7 @@ def test_doctor_counts_an_mtp_head_or_says_why_it_cannot(tmp_path, capsys):
     shown = doctor(capsys, published.folder_with(config, tmp_path))[1]
     assert (shown["types"], shown["MTP head"]) == ("bfloat16, FP8, FP4 experts", "3.60 GB")
     shown = doctor(capsys, published.folder_with(config | {"dspark_block_size": 5}, tmp_path))[1]
-    assert ("MTP head" in shown, "dspark_block_size=5" in shown["draft head"]) == (False, True)
+    assert ("MTP head" in shown, "lacks 'dspark_noise" in shown["draft head"]) == (False, True)
 
 
 @pytest.mark.parametrize(

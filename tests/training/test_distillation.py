@@ -92,6 +92,18 @@ def test_the_loss_follows_a_reduced_vocabulary(target, corpus):
 
 
 @pytest.mark.slow
+def test_a_new_dspark_head_for_v4_learns():
+    target = models.load(FIXTURES / "deepseek_v4")
+    corpus = training.record(
+        KEY, target, PROMPTS[:4], training.taps_for("dspark", target), length=8
+    )
+    head, loss = training.new_head(KEY, "dspark", target, corpus), jax.jit(distillation_loss)
+    data = DraftVocab.of(head, target), corpus, np.arange(48)
+    trained = training.distil(KEY, head, target, corpus, steps=10)
+    assert loss(KEY, trained, *data) < loss(KEY, head, *data) - 0.2
+
+
+@pytest.mark.slow
 def test_a_v4_head_with_fp8_caches_is_tuned():
     target = models.load(FIXTURES / "deepseek_v4")
     corpus = training.record(KEY, target, PROMPTS[:4], training.taps_for("mtp", target), length=8)
@@ -150,7 +162,9 @@ def test_repeated_prompts_get_other_texts_in_each_slice(target, monkeypatch):
 
 
 def test_mistakes_are_named(target, corpus):
-    with pytest.raises(ValueError, match="must be one of 'eagle3', 'dflash', 'mtp'; got 'medusa'"):
+    with pytest.raises(
+        ValueError, match=r"must be one of 'eagle3', 'dflash', .*'mtp'; got 'medusa'"
+    ):
         training.train_head(KEY, "medusa", target, PROMPTS)
     with pytest.raises(ValueError, match="length must exceed the longest prompt's 5; got 4"):
         training.train_head(KEY, "mtp", target, [[1] * 5], length=4)

@@ -21,7 +21,7 @@ from jaxspec.models.checkpoint import CheckpointError, Tensors
 from jaxspec.models.config_keys import Json
 from jaxspec.models.language_model import Embeddings, LanguageModel
 from jaxspec.models.layers import Linear
-from jaxspec.models.weights import filled
+from jaxspec.models.weights import filled, tensors_of
 from jaxspec.protocols import Branches, Draft, Drafter
 from jaxspec.utils import meshes
 
@@ -79,6 +79,26 @@ class Head(nnx.Module):
         """The layer that mixes the tapped states, if there is one."""
         return None
 
+    @property
+    def max_rollback(self) -> int | None:
+        return None
+
+    @property
+    def vocab(self) -> Int[Array, " draft_vocab"] | None:
+        """The target's id for each row of the head's own output layer, if it has a reduced one."""
+        offsets = vars(self).get("d2t")
+        return None if offsets is None else jnp.arange(len(offsets), dtype=jnp.int32) + offsets[...]
+
+    def embeddings(self, target: LanguageModel) -> Embeddings:
+        own, borrowed = vars(self), target.embeddings
+        if "embed_tokens" in own:
+            borrowed = Embeddings(own["embed_tokens"].embedding[...], borrowed.output_weight)
+        return borrowed._replace(head=own["lm_head"].weight[...]) if "lm_head" in own else borrowed
+
+    def join(self, features: list[Array]) -> Float[Array, "T inputs"]:
+        """What `feature_projection` takes."""
+        return jnp.concatenate(features, axis=-1)
+
     def drafter(self, target: LanguageModel, *arguments: Any, **options: Any) -> Drafter:
         raise NotImplementedError
 
@@ -96,6 +116,16 @@ class Head(nnx.Module):
         """Fills a head of shapes, in the target's FP8 format and on its devices."""
         fp8, mesh = getattr(target.config, "fp8", True), meshes.of_weights(jax.tree.leaves(target))
         return filled(self, tensors, rename, saved=saved, fp8=fp8, mesh=mesh)
+
+    def check_vocab(self, vocab_size: int) -> None:
+        if (ids := self.vocab) is not None and len(np.intersect1d(ids, range(vocab_size))) < len(
+            ids
+        ):
+            raise CheckpointError("tensor d2t must map to distinct ids of the vocabulary")
+
+    def tensors_with_t2d(self, vocab_size: int) -> dict[str, np.ndarray]:
+        mask = {} if self.vocab is None else {"t2d": np.isin(np.arange(vocab_size), self.vocab)}
+        return tensors_of(self) | mask
 
     def check_made_for(self, target: LanguageModel, **sizes: int | None) -> None:
         for name, size in sizes.items():
@@ -119,25 +149,10 @@ class StepwiseHead(Head):
 
     reads_trees: ClassVar[bool] = True
 
-    @property
-    def max_rollback(self) -> int | None:
-        return None
-
-    @property
-    def vocab(self) -> Int[Array, " draft_vocab"] | None:
-        return None
-
-    def drafter(self, target: LanguageModel, num_drafts: int = 4, **options: Any) -> "HeadDrafter":
+    def drafter(self, target: LanguageModel, num_drafts: Any = 4, **options: Any) -> "HeadDrafter":
         """Takes the options of `ModelDrafter`."""
         self.check_target(target)
         return HeadDrafter(self, num_drafts, embeddings=self.embeddings(target), **options)
-
-    def embeddings(self, target: LanguageModel) -> Embeddings:
-        own = vars(self)
-        return Embeddings(
-            own.get("embed_tokens", target.embed_tokens).embedding[...],
-            own["lm_head"].weight[...] if "lm_head" in own else self._borrowed_head(target),
-        )
 
     def init_cache(self, capacity: int) -> tuple[Any, Float[Array, "*state"]]:
         """An empty cache, and a state of zeros."""
@@ -166,10 +181,6 @@ class StepwiseHead(Head):
     def read_out(self, states: Float[Array, "T *state"]) -> Float[Array, "T hidden"]:
         """What the output layer takes."""
         return states
-
-    def _borrowed_head(self, target: LanguageModel) -> Array | None:
-        embeddings = target.embeddings
-        return embeddings.output_weight if "embed_tokens" in vars(self) else embeddings.head
 
 
 class HeadState(NamedTuple):

@@ -12,13 +12,13 @@ from jaxtyping import Float, Int
 
 from jaxspec.dispatch import Implementation
 from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import Json, check_options
+from jaxspec.models.config_keys import COUNT, Json, read
 from jaxspec.models.deepseek.v4 import tensor_names
 from jaxspec.models.deepseek.v4.attention import AttentionCache
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config, read_ratios
 from jaxspec.models.deepseek.v4.hyper_connections import Merge
 from jaxspec.models.deepseek.v4.model import DeepseekV4, Layer
-from jaxspec.models.heads.base import StepwiseHead
+from jaxspec.models.heads.base import Head, StepwiseHead
 from jaxspec.models.heads.mtp import announces_mtp, mtp_tensors
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, norm
@@ -71,9 +71,7 @@ class DeepseekMTP(StepwiseHead):
         return self.config.max_rollback
 
     def check_target(self, target: LanguageModel) -> None:
-        _check_is_v4(target)
-        sizes = "hidden_size", "vocab_size", "num_layers", "num_streams"
-        self.check_made_for(target, **{name: getattr(self.config, name) for name in sizes})
+        check_v4_target(self, self.config, target)
 
     def init_cache(self, capacity: int) -> tuple[AttentionCache, Float[Array, "N hidden"]]:
         shape = self.config.num_streams, self.config.hidden_size
@@ -99,15 +97,12 @@ class DeepseekMTP(StepwiseHead):
 
     @classmethod
     def announced_by(cls, saved: Json) -> bool:
-        return announces_mtp(saved, DeepseekV4Config.architectures)
+        is_v4 = announces_mtp(saved, DeepseekV4Config.architectures)
+        return is_v4 and not read(saved, "dspark_block_size", COUNT, None)
 
     @classmethod
     def describe(cls, saved: Json, target: LanguageModel) -> Self:
-        _check_is_v4(target)
-        check_options(saved, {"dspark_block_size": 0})  # DSpark takes the MTP head's place
-        config = dataclasses.replace(DeepseekV4Config.from_json(saved, {}), fp8=target.config.fp8)
-        if any(ratios := read_ratios(saved, config.num_layers)[config.num_layers :]):
-            raise CheckpointError(f"compress_ratios must be 0 for the MTP head; got {ratios}")
+        config = read_head_config(saved, target)
         options: Any = {"dtype": target.dtype, "implementation": target.implementation}
         return shapes_of(lambda rngs: cls(config, **options, rngs=rngs))
 
@@ -127,6 +122,20 @@ class DeepseekMTP(StepwiseHead):
         tensors = {f"mtp.0.{k.removeprefix('layer.')}": v for k, v in tensors_of(self).items()}
         config = self.config.to_json() | {"num_nextn_predict_layers": 1}
         return config, tensor_names.published(tensors)
+
+
+def read_head_config(saved: Json, target: LanguageModel) -> DeepseekV4Config:
+    _check_is_v4(target)
+    config = dataclasses.replace(DeepseekV4Config.from_json(saved, {}), fp8=target.config.fp8)
+    if any(ratios := read_ratios(saved, config.num_layers)[config.num_layers :]):
+        raise CheckpointError(f"compress_ratios must be 0 for the draft head; got {ratios}")
+    return config
+
+
+def check_v4_target(head: Head, config: DeepseekV4Config, target: LanguageModel) -> None:
+    _check_is_v4(target)
+    sizes = "hidden_size", "vocab_size", "num_layers", "num_streams"
+    head.check_made_for(target, **{name: getattr(config, name) for name in sizes})
 
 
 def _check_is_v4(target: LanguageModel) -> None:

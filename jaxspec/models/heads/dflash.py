@@ -1,111 +1,56 @@
 """DFlash (Chen et al., 2026): a whole block of drafts in one pass that is not causal."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int
 
-from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.draft_trees import has_bad_row
-from jaxspec.dispatch import Implementation
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import (
-    COUNT,
-    SIZE,
-    Json,
-    architectures_of,
-    check_options,
-    integer_from,
-    list_of,
-    read,
-    section,
-)
+from jaxspec.models.checkpoint import Tensors
+from jaxspec.models.config_keys import Json, architectures_of
 from jaxspec.models.heads import eagle3
-from jaxspec.models.heads.base import Head
-from jaxspec.models.language_model import Embeddings, LanguageModel
+from jaxspec.models.heads.blocks import Block, BlockHead
+from jaxspec.models.heads.config import read_draft_vocab
+from jaxspec.models.heads.dflash_config import DFlashConfig
+from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, norm
-from jaxspec.models.llama.config import FIXED, LlamaConfig
+from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.layers import Layer, Layout
-from jaxspec.models.weights import filled, tensors_of
+from jaxspec.models.weights import Buffer, filled
 from jaxspec.ops.attention.kv_cache import KVCache
-from jaxspec.protocols import Branches, Draft
-from jaxspec.utils import checks
+from jaxspec.protocols import Branches
 
 Cache = tuple[KVCache, ...]
 
 _NEW_LAYERS, _NEW_BLOCK_SIZE = 2, 4
-_FIXED = FIXED | {
-    "is_causal": False,
-    "causal": False,
-    "use_swa": False,
-    "sample_from_anchor": False,
-    "shift_label": False,
-    "use_aux_hidden_state": True,
-    "attention_mode": "gqa",
-    "attention_value_scale": 1,
-    "attention_sink_bias": False,
-    "add_swa_attention_sink_bias": False,
-    "input_embedding_scale": 1,
-    "output_multiplier": 1,
-    "projector_type": None,
-    "markov_rank": 0,
-}
-# The other keys of `dflash_config` that are understood. The window is idle without `use_swa`.
-_NESTED = "block_size", "mask_token_id", "num_target_layers", "target_layer_ids", "swa_window_size"
 
 
-@dataclasses.dataclass(frozen=True)
-class DFlashConfig:
-    """A block is the last committed token and then `block_size - 1` masks."""
-
-    layers: LlamaConfig
-    taps: tuple[int, ...]
-    num_target_layers: int
-    block_size: int
-    mask_token: int
-
-    @classmethod
-    def from_json(cls, saved: Json) -> Self:
-        nested = section(saved, "dflash_config")
-        check_options(saved, _FIXED)
-        check_options(nested, {key: _FIXED.get(key) for key in nested if key not in _NESTED})
-        layers = LlamaConfig.from_json(saved | {"architectures": None, "is_causal": None}, {})
-        options = saved | nested
-        depth = read(options, "num_target_layers", SIZE)
-        leaving = read(options, "target_layer_ids", list_of(integer_from(-2)), None) or ()
-        entering = read(options, "aux_hidden_state_layer_ids", list_of(COUNT), None)
-        taps = [i + 1 for i in leaving] or entering or default_taps(depth, layers.num_layers)
-        if (mask := read(options, "mask_token_id", COUNT)) >= layers.vocab_size:
-            raise CheckpointError(f"mask_token_id must be below {layers.vocab_size}; got {mask}")
-        return cls(layers, tuple(taps), depth, read(options, "block_size", integer_from(2)), mask)
-
-
-def default_taps(num_target_layers: int, num_layers: int) -> tuple[int, ...]:
-    if num_layers == 1:
-        return (num_target_layers // 2 + 1,)
-    stride = (num_target_layers - 4) / (num_layers - 1)
-    return tuple(round(1 + i * stride) + 1 for i in range(num_layers))
-
-
-class DFlash(Head):
+class DFlash(BlockHead):
     kind = "dflash"
+    samples_by_default = False
+    config_class: ClassVar[Any] = DFlashConfig
+    architectures: ClassVar[tuple[str, ...]] = (DFlashConfig.architecture,)
 
-    def __init__(
-        self, config: DFlashConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
-    ) -> None:
+    def __init__(self, config: Any, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
         self.config, self.taps, layers = config, config.taps, config.layers
         hidden = layers.hidden_size
         self.fc = Linear(len(self.taps) * hidden, hidden, False, dtype, rngs)
         self.hidden_norm, self.norm = (
             norm(hidden, layers.norm_epsilon, dtype, rngs) for _ in range(2)
         )
-        self.layers = nnx.List([Layer(layers, i, dtype, rngs) for i in range(layers.num_layers)])
+        # A block's windows come with its layout.
+        plain = dataclasses.replace(layers, window=None, sliding_layers=())
+        self.layers = nnx.List([self._layer(plain, dtype, rngs) for _ in range(layers.num_layers)])
+        if config.own_embedding:
+            self.embed_tokens = nnx.Embed(layers.vocab_size, hidden, param_dtype=dtype, rngs=rngs)
+        if config.draft_vocab_size is not None:
+            self.lm_head = Linear(hidden, config.draft_vocab_size, False, dtype, rngs)
+            self.d2t = Buffer(jnp.zeros(config.draft_vocab_size, jnp.int32))
 
     @classmethod
     def fits(cls, target: LanguageModel) -> bool:
@@ -120,12 +65,13 @@ class DFlash(Head):
         cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
     ) -> Self:
         """The rarest token serves as its mask."""
-        config = DFlashConfig(
+        config = cls.config_class(
             target.config.for_head(num_layers=_NEW_LAYERS, qk_norm=True),
             cls.taps_for(target),
             target.config.num_layers,
-            _NEW_BLOCK_SIZE,
+            _NEW_BLOCK_SIZE - cls.config_class.from_anchor,
             mask_token=int(ids_by_frequency[-1]),
+            **cls._new_options(target),
         )
         return cls(config, dtype=target.dtype, rngs=rngs)
 
@@ -133,18 +79,9 @@ class DFlash(Head):
     def feature_projection(self) -> Linear:
         return self.fc
 
-    def drafter(
-        self, target: LanguageModel, num_drafts: int | None = None, *, tree: None = None
-    ) -> "DFlashDrafter":
-        """By default it drafts the whole block."""
-        self.check_target(target)
-        most = self.config.block_size - 1
-        if tree is not None:
-            raise ValueError("a DFlash head drafts a chain, and no tree")
-        num_drafts = most if num_drafts is None else checks.count("num_drafts", num_drafts, 1)
-        if num_drafts > most:
-            raise ValueError(f"num_drafts must be at most this head's {most}; got {num_drafts}")
-        return DFlashDrafter(self, target.embeddings, num_drafts)
+    @property
+    def block(self) -> Block:
+        return Block(self.config.block_size, self.config.mask_token, self.config.from_anchor)
 
     def check_target(self, target: LanguageModel) -> None:
         layers = self.config.layers
@@ -155,98 +92,79 @@ class DFlash(Head):
         return tuple(layer.self_attn.init_cache(capacity) for layer in self.layers)
 
     def write_context(
-        self,
-        cache: Cache,
-        features: list[Array],
-        start: Int[Array, ""] | int,
-        num_valid: Int[Array, ""] | None = None,
+        self, cache: Cache, features: list[Array], start: Any, num_valid: Any = None
     ) -> Cache:
-        context = self.hidden_norm(self.fc(jnp.concatenate(features, axis=-1)))
+        context = self.hidden_norm(self.fc(self.join(features)))
         layout = Layout.of(len(context), cache[0].capacity, start, num_valid)
         pairs = zip(self.layers, cache, strict=True)
         return tuple(layer.self_attn.write(context, own, layout) for layer, own in pairs)
 
-    def block_of(self, root: Int[Array, ""]) -> Int[Array, " block"]:
-        return jnp.full(self.config.block_size, self.config.mask_token, jnp.int32).at[0].set(root)
+    def read_block(
+        self, cache: Cache, embedded: Float[Array, "size hidden"], anchor: Int[Array, ""]
+    ) -> tuple[Float[Array, "size hidden"], Cache]:
+        def layout_of(window: int | None, within: Array) -> Layout:
+            branches = Branches(jnp.int32(0), jnp.arange(len(within)), within)
+            layout = Layout.of(len(within), cache[0].capacity, anchor, None, branches)
+            return layout._replace(window=window and window + within.sum(axis=1))
 
-    def fill_in(
-        self, cache: Cache, x: Float[Array, "T hidden"], start: Array | int, branches: Branches
-    ) -> tuple[Float[Array, "T hidden"], Cache]:
-        """Each row predicts its own token. The rows' entries are scratch, past the context."""
-        layout, caches = Layout.of(len(x), cache[0].capacity, start, None, branches), []
-        for layer, own in zip(self.layers, cache, strict=True):
-            x, own = layer(x, own, layout)
-            caches.append(own)
-        return self.norm(x), tuple(caches)
+        return self._run_layers(cache, embedded, layout_of)
+
+    def read_blocks(
+        self, features: list[Array], embedded: Float[Array, "n size hidden"], anchors: Array
+    ) -> Float[Array, "n size hidden"]:
+        length, (count, size, _) = len(features[0]), embedded.shape
+        cache = self.write_context(self.init_cache(length + count * size), features, 0)
+        own = anchors.repeat(size)
+        behind, positions = (
+            own[:, None] - jnp.arange(length)[None],
+            own + np.tile(range(size), count),
+        )
+
+        def layout_of(window: int | None, within: Array) -> Layout:
+            context = (behind > 0) & (behind <= (window or length))
+            mask = jnp.hstack([context, jnp.kron(jnp.eye(count, dtype=bool), within)])
+            branches = Branches(jnp.int32(length), positions, mask)
+            return Layout.of(count * size, cache[0].capacity, length, None, branches)
+
+        states, _ = self._run_layers(cache, embedded.reshape(count * size, -1), layout_of)
+        return states.reshape(embedded.shape)
 
     @classmethod
     def announced_by(cls, saved: Json) -> bool:
-        is_native = "speculators_model_type" not in saved
-        return is_native and architectures_of(saved) == ["DFlashDraftModel"]
+        if "speculators_model_type" in saved:
+            return saved["speculators_model_type"] == cls.kind
+        return any(architectures_of(saved) == [name] for name in cls.architectures)
 
     @classmethod
     def restore(cls, saved: Json, tensors: Tensors, target: LanguageModel) -> Self:
-        config = DFlashConfig.from_json(saved)
-        return filled(lambda rngs: cls(config, dtype=target.dtype, rngs=rngs), tensors, saved=saved)
+        config = cls.config_class.from_json(saved)
+        size, tensors = read_draft_vocab(saved, tensors, config.layers.vocab_size)
+        own = {"draft_vocab_size": size, "own_embedding": "embed_tokens.weight" in tensors}
+        config = dataclasses.replace(config, **own)
+        head = filled(lambda rngs: cls(config, dtype=target.dtype, rngs=rngs), tensors, saved=saved)
+        head.check_vocab(config.layers.vocab_size)
+        return head
 
     def export(self) -> tuple[Json, dict[str, np.ndarray]]:
-        config, layer_ids = self.config, [tap - 1 for tap in self.taps]
-        return config.layers.to_json() | {
-            "architectures": ["DFlashDraftModel"],
-            "block_size": config.block_size,
-            "num_target_layers": config.num_target_layers,
-            "dflash_config": {"mask_token_id": config.mask_token, "target_layer_ids": layer_ids},
-        }, tensors_of(self)
+        return self.config.to_json(), self.tensors_with_t2d(self.config.layers.vocab_size)
 
+    @classmethod
+    def _new_options(cls, target: LanguageModel) -> Json:
+        return {}
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class DFlashDrafter:
-    """Drafts by argmax, so it is verified by "target_only". `head.drafter(target)` makes one."""
+    def _layer(self, config: LlamaConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> Layer:
+        return Layer(config, 0, dtype, rngs)
 
-    model: DFlash
-    embeddings: Embeddings
-    num_drafts: int = dataclasses.field(metadata={"static": True})
-    max_rollback = None
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.model.taps
-
-    @property
-    def lookahead(self) -> int:
-        return self.model.config.block_size
-
-    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> Cache:
-        return self.init_cache(capacity)
-
-    def init_cache(self, capacity: int) -> Cache:
-        return self.model.init_cache(capacity + self.lookahead)
-
-    def prefill(self, state: Cache, *_: Array) -> Cache:
-        return state  # it learns of the prompt through `observe`
-
-    def observe(
+    def _run_layers(
         self,
-        state: Cache,
-        features: list[Array],
-        next_tokens: Int[Array, " T"],
-        start: Int[Array, ""],
-        num_valid: Int[Array, ""],
-    ) -> Cache:
-        return self.model.write_context(state, features, start, num_valid)
-
-    def propose(
-        self,
-        key: PRNGKeyArray,
-        state: Cache,
-        tokens: Int[Array, " capacity"],
-        length: Int[Array, ""],
-        sampling: Sampling,
-        implementation: Implementation | None = None,
-    ) -> tuple[Draft, Cache]:
-        x = self.embeddings.embed(self.model.block_of(tokens[length - 1]))
-        branches = Branches(jnp.int32(0), jnp.arange(len(x)), jnp.ones((len(x), len(x)), bool))
-        hidden, state = self.model.fill_in(state, x, length - 1, branches)
-        logits = self.embeddings.logits(hidden[1 : self.num_drafts + 1])
-        return Draft(jnp.argmax(logits, axis=1), logits, faulty=has_bad_row(logits)), state
+        cache: Cache,
+        x: Float[Array, "T hidden"],
+        layout_of: Callable[[int | None, Bool[Array, "size size"]], Layout],
+    ) -> tuple[Float[Array, "T hidden"], Cache]:
+        """The blocks' entries in the cache are scratch, past the context."""
+        config, caches = self.config, []
+        for number, (layer, own) in enumerate(zip(self.layers, cache, strict=True)):
+            within = jnp.tri(config.block_size, dtype=bool) | (number not in config.causal_layers)
+            x, own = layer(x, own, layout_of(config.layers.window_of(number), within))
+            caches.append(own)
+        return self.norm(x), tuple(caches)

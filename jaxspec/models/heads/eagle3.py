@@ -22,12 +22,14 @@ from jaxspec.models.config_keys import (
     read,
     section,
 )
+from jaxspec.models.deepseek.v32.config import DeepseekV32Config
 from jaxspec.models.heads.base import StepwiseHead
+from jaxspec.models.heads.config import layers_to_json, read_draft_vocab, read_layers
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, norm
 from jaxspec.models.llama.config import FIXED, LlamaConfig
 from jaxspec.models.llama.layers import Attention, Layout, feed_forward
-from jaxspec.models.weights import Buffer, filled, tensors_of
+from jaxspec.models.weights import Buffer, filled
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.protocols import Branches
 
@@ -123,11 +125,6 @@ class Eagle3(StepwiseHead):
     def feature_projection(self) -> Linear:
         return self.fc
 
-    @property
-    def vocab(self) -> Int[Array, " draft_vocab"] | None:
-        size = self.config.draft_vocab_size
-        return None if size is None else jnp.arange(size, dtype=jnp.int32) + self.d2t[...]
-
     def check_target(self, target: LanguageModel) -> None:
         config = self.config
         self.check_made_for(
@@ -182,38 +179,28 @@ class Eagle3(StepwiseHead):
         nested, layer = section(saved, "eagle_config"), _read_layer(saved, tensors)
         check_options(saved, _FIXED)
         check_options(nested, _FIXED)
-        # SGLang names the layers that states leave, and `speculators` those that they enter.
-        leaving = read(nested, _LAYER_IDS, list_of(integer_from(-2)), None) or ()
-        entering = read(saved, _LAYER_IDS, list_of(integer_from(-1)), None)
+        draft_vocab_size, tensors = read_draft_vocab(saved, tensors, layer.vocab_size)
         config = Eagle3Config(
             layer,
-            tuple([i + 1 for i in leaving] or entering or default_taps(target.config.num_layers)),
+            _read_taps(saved, target),
             read(saved, "target_hidden_size", SIZE, None) or layer.hidden_size,
-            read(saved, "draft_vocab_size", SIZE, None),
+            draft_vocab_size,
             read(saved, "num_target_layers", SIZE, None),
             "embed_tokens.weight" in tensors,
             **{name: read(saved | nested, name, FLAG, False) for name in _VARIANTS},
         )
-        tensors = {name: get for name, get in tensors.items() if name != "t2d"}
-        if config.draft_vocab_size == layer.vocab_size:
-            tensors.setdefault("d2t", lambda: np.zeros(layer.vocab_size, np.int32))
         head = filled(
             lambda rngs: cls(config, dtype=target.dtype, rngs=rngs),
             tensors,
             lambda name: name.removeprefix("model.").replace("layers.0.", "midlayer."),
             saved=saved,
         )
-        if (ids := head.vocab) is not None:
-            valid = np.intersect1d(ids, np.arange(layer.vocab_size))
-            if len(valid) < len(ids):
-                raise CheckpointError("tensor d2t must map to distinct ids of the vocabulary")
+        head.check_vocab(layer.vocab_size)
         return head
 
     def export(self) -> tuple[Json, dict[str, np.ndarray]]:
-        config, tensors = self.config, tensors_of(self)
-        if self.vocab is not None:
-            tensors["t2d"] = np.isin(np.arange(config.layer.vocab_size), self.vocab)
-        return config.layer.to_json() | {
+        config, tensors = self.config, self.tensors_with_t2d(self.config.layer.vocab_size)
+        return layers_to_json(config.layer) | {
             "architectures": ["LlamaForCausalLMEagle3"],
             "draft_vocab_size": config.draft_vocab_size,
             "target_hidden_size": config.target_hidden_size,
@@ -223,9 +210,21 @@ class Eagle3(StepwiseHead):
         }, tensors
 
 
+def _read_taps(saved: Json, target: LanguageModel) -> tuple[int, ...]:
+    """vLLM names the layers that states enter, and SGLang those that they leave."""
+    nested = section(saved, "eagle_config")
+    if ids := read(nested, _LAYER_IDS, list_of(integer_from(-2)), None):
+        # For DeepSeek-V3's family SGLang does so only if they start at 1.
+        is_latent = isinstance(target.config, DeepseekV32Config)
+        are_left = not is_latent or ids[0] == 1 or "jaxspec_format_version" in saved
+        return tuple(i + are_left for i in ids)
+    entering = read(saved, _LAYER_IDS, list_of(integer_from(-1)), None)
+    entering = entering or read(nested, "layer_ids", list_of(integer_from(-1)), None)
+    return tuple(entering or default_taps(target.config.num_layers))
+
+
 def _read_layer(saved: Json, tensors: Tensors) -> LlamaConfig:
-    own = section(saved, "transformer_layer_config") or saved
-    layer = LlamaConfig.from_json(own | {"architectures": None}, {})
+    layer = read_layers(saved)
     if layer.num_layers != 1:
         raise CheckpointError(
             f"num_hidden_layers must be 1 in an EAGLE-3 head; got {layer.num_layers}"

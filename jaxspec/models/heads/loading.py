@@ -14,8 +14,11 @@ from jaxspec.decoding.drafters import ModelDrafter
 from jaxspec.models.checkpoint import Checkpoint, CheckpointError, Source
 from jaxspec.models.config_keys import check_options, describe_architecture
 from jaxspec.models.heads.base import Head
+from jaxspec.models.heads.deepseek_dspark import DeepseekDSpark
 from jaxspec.models.heads.deepseek_mtp import DeepseekMTP
 from jaxspec.models.heads.dflash import DFlash
+from jaxspec.models.heads.dflash2 import DFlash2
+from jaxspec.models.heads.dspark import DSpark
 from jaxspec.models.heads.eagle3 import Eagle3
 from jaxspec.models.heads.latent_mtp import LatentMTP
 from jaxspec.models.heads.mtp import MTP
@@ -28,10 +31,13 @@ from jaxspec.utils import checks
 HEADS: tuple[type[Head], ...] = (
     Eagle3,
     DFlash,
+    DFlash2,
+    DSpark,
     MTP,
     Qwen35MTP,
     LatentMTP,
     DeepseekMTP,
+    DeepseekDSpark,
 )
 
 # Written into a saved head's config. A head without the key has version 1.

@@ -25,6 +25,7 @@ class Layout(NamedTuple):
         positions: In the text, for RoPE.
         places: In the cache; -1 for padding, which writes nothing.
         start: As for `paged_attention`, like `length` and `mask`.
+        window: In place of the layer's own.
     """
 
     positions: Int[Array, " T"]
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
     start: Int[Array, ""]
     length: Int[Array, ""]
     mask: Bool[Array, "T nodes"] | None
+    window: Int[Array, " T"] | None = None
 
     @classmethod
     def of(
@@ -114,7 +116,7 @@ class Attention(Splittable):
             layout.start,
             scale=self.config.head_dim**-0.5,
             mask=layout.mask,
-            window=self.window,
+            window=self.window if layout.window is None else layout.window,
             length=layout.length,
         )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
@@ -27,7 +28,7 @@ def paged_attention(
     *,
     scale: Float[ArrayLike, ""],
     mask: Bool[ArrayLike, "T nodes"] | None = None,
-    window: int | None = None,
+    window: int | Int[ArrayLike, " T"] | None = None,
     length: Int[ArrayLike, ""] | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "T H D"]:
@@ -45,7 +46,8 @@ def paged_attention(
         start: The first token's position. Token i sees positions up to `start + i`.
         scale: Multiplies the dot products; usually `D ** -0.5`.
         mask: For a tree, whether token i sees position `start + j`. It sees all before `start`.
-        window: A token sees only the last so many of those positions, its own included.
+        window: A token sees only the last so many of those positions, its own included. It is
+            one number, or one for each token.
         length: Hides every position from this one on, as for padded tokens.
         implementation: "triton", "interpret", "xla", or None for the fastest that works.
 
@@ -79,7 +81,7 @@ def paged_attention(
 
 
 def _visibility(
-    count: int, capacity: int, start: ArrayLike, mask: Any, window: int | None, length: Any
+    count: int, capacity: int, start: ArrayLike, mask: Any, window: Any, length: Any
 ) -> Visibility:
     start = jnp.clip(checks.integers("start", start, ()), -count, capacity)
     if mask is not None:
@@ -90,12 +92,15 @@ def _visibility(
 
     oldest = None
     if window is not None:
-        window, num_seen = checks.count("window", window, 1), jnp.arange(1, count + 1)
+        if not np.ndim(window):
+            window = np.full(count, checks.count("window", window, 1))
+        window = checks.integers("window", window, (count,)).clip(1, 2**30)
+        num_seen = jnp.arange(1, count + 1)
         if mask is not None:  # a window counts a node's ancestors, and not its place in the cache
             from_the_end = jnp.cumsum(mask[:, ::-1], axis=1)[:, ::-1]
-            mask, num_seen = mask & (from_the_end <= window), from_the_end[:, 0]
+            mask, num_seen = mask & (from_the_end <= window[:, None]), from_the_end[:, 0]
             num_seen = jnp.minimum(num_seen, window)
-        oldest = jnp.maximum(start + num_seen - min(window, 2**30), 0).astype(jnp.int32)
+        oldest = jnp.maximum(start + num_seen - window, 0).astype(jnp.int32)
     mask = None if mask is None else mask.astype(jnp.int8)
     return Visibility(start, jnp.clip(end, 0, capacity), oldest, mask)
 

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import shutil
+from unittest import mock
 
 import chex
 import jax
@@ -10,15 +11,19 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
-from jaxspec import Sampling, Status, TopKTree, decode_step, generate, init, models
+from jaxspec import Sampling, Status, TopKTree, decode_step, generate, init, models, testing
 from jaxspec.decoding import prefill
+from jaxspec.training.teacher_forcing import teacher_force
 from tests.checkpoints import FIXTURES, copy_of, edit_tensors
 from tests.support import assert_distributed
 from tests.toy import Trigram
 
 KEY, GREEDY = jax.random.key(0), Sampling(0.0)
-KINDS = ["eagle3", "dflash", "mtp"]
-LAYOUTS = [*KINDS, "eagle3_fc_norm", "eagle3_input_norm"]
+NATIVE = ["eagle3", "dflash", "mtp"]
+KINDS = [*NATIVE, "dspark", "dflash2"]
+DSPARKS = ["dspark", "dspark_rnn", "dspark_gated", "deepseek_dspark"]
+LAYOUTS = [*NATIVE, *DSPARKS, "dflash2", "dflash_sliding"]
+LAYOUTS += ["eagle3_fc_norm", "eagle3_input_norm", "eagle3_sliding"]
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,10 @@ def first_draft(target, drafter, prompt):
     return drafter.propose(KEY, state.drafter, state.tokens, state.length, GREEDY)[0]
 
 
+def target_of(name):
+    return models.load(FIXTURES / ("deepseek_v4" if "deepseek" in name else "qwen3"), fp8=False)
+
+
 def assert_recorded_logits(name, folder, target):
     recorded = np.load(FIXTURES / name / "expected.npz")
     draft = first_draft(
@@ -42,13 +51,57 @@ def assert_recorded_logits(name, folder, target):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.slow_repeats
-def test_logits_equal_those_of_speculators_before_and_after_saving(target, name, tmp_path):
-    assert_recorded_logits(name, FIXTURES / name, target)
+def test_logits_equal_those_of_speculators_before_and_after_saving(name, tmp_path):
+    assert_recorded_logits(name, FIXTURES / name, target := target_of(name))
     models.save_head(models.load_head(FIXTURES / name, target), tmp_path)
     assert_recorded_logits(name, tmp_path, target)
-    if name in KINDS:
+    if name in NATIVE:
         files = [folder / "model.safetensors" for folder in (tmp_path, FIXTURES / name)]
         chex.assert_trees_all_equal(*map(safetensors.numpy.load_file, files), strict=True)
+
+
+@pytest.mark.parametrize("name", [*DSPARKS, "dflash2", "dflash_sliding"])
+@pytest.mark.slow_repeats
+def test_training_sees_the_block_that_drafting_does_and_the_recorded_confidence(name):
+    recorded, target = np.load(FIXTURES / name / "expected.npz"), target_of(name)
+    head, prompt = models.load_head(FIXTURES / name, target), recorded["prompt"]
+    best = recorded["logits"].argmax(axis=1)
+    text = jnp.append(prompt, best if head.vocab is None else head.vocab[best])
+
+    @jax.jit
+    def force(target, head):
+        cache, tables = target.init_cache(len(text)), head.embeddings(target)
+        features = target.extend_tapped(cache, text[:-1], 0, taps=head.taps)[1]
+        with mock.patch("jax.random.choice", return_value=jnp.array([len(prompt) - 1, 2])):
+            rows = teacher_force(KEY, head, tables, text, features)
+        states, positions, _, links = jax.tree.map(lambda x: x[:3], rows)
+        linked = 0 if links.vector is None else links.vector @ head.successors.T
+        return tables.logits(states) + linked, positions, links.confidence
+
+    logits, positions, confidence = force(target, head)
+    assert positions.tolist() == [len(prompt) - 1 + i for i in range(3)]
+    is_candidate = np.isfinite(recorded["logits"])
+    np.testing.assert_allclose(logits[is_candidate], recorded["logits"][is_candidate], atol=2e-5)
+    if name in DSPARKS:
+        np.testing.assert_allclose(jax.nn.sigmoid(confidence), recorded["confidences"], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_dspark_stops_at_the_first_draft_that_its_confidence_head_doubts(target):
+    recorded = np.load(FIXTURES / "dspark/expected.npz")
+    least = float(np.sort(recorded["confidences"])[:2].mean())
+    drafter = models.load_drafter(FIXTURES / "dspark", target, num_drafts=3, min_confidence=least)
+    kept = recorded["logits"].argmax(axis=1)[: recorded["confidences"].argmin()].tolist()
+    assert (
+        first_draft(target, drafter, recorded["prompt"]).tokens.tolist() == [*kept, -1, -1, -1][:3]
+    )
+
+
+@pytest.mark.slow
+def test_v4s_dspark_in_fp8_gives_the_greedy_text():
+    target = models.load(FIXTURES / "deepseek_v4")
+    drafter = models.load_drafter(FIXTURES / "deepseek_dspark", target)
+    testing.assert_greedy_matches_plain(target, drafter, np.arange(100) % 47, num_tokens=20)
 
 
 def test_an_mtp_head_in_the_targets_own_folder(tmp_path):
@@ -101,10 +154,16 @@ def test_sampled_texts_have_the_targets_distribution(kind):
         head.d2t[...] = jnp.array([2, -1])
     elif kind == "dflash":
         head = models.DFlash(models.DFlashConfig(config, (1,), 1, 3, 0), rngs=rngs)
+    elif kind == "dflash2":
+        options = {"conv_group_size": 4, "selector_rank": 2, "selector_top_k": 2}
+        head = models.DFlash2(models.DFlash2Config(config, (1,), 1, 3, 0, **options), rngs=rngs)
+    elif kind == "dspark":
+        head = models.DSpark(models.DSparkConfig(config, (1,), 1, 2, 0, markov_rank=2), rngs=rngs)
     else:
         head = models.MTP(config, rngs=rngs)
     options = {"max_new_tokens": 4, "capacity": 6}
-    results = generate(KEY, target, head.drafter(target, 2), [[1, 0]] * 4000, **options)
+    drafter = head.drafter(target, 2, min_confidence=0.3 * (kind == "dspark"))
+    results = generate(KEY, target, drafter, [1, 0], n=4000, **options)
     texts = np.array([[1, 0, *text] for text in itertools.product(range(3), repeat=4)])
     probs = jax.jit(jax.vmap(lambda text: jax.nn.softmax(target(text))[np.arange(1, 5), text[2:]]))(
         texts
@@ -116,7 +175,7 @@ def test_sampled_texts_have_the_targets_distribution(kind):
 
 def test_default_taps_are_the_published_ones():
     assert models.heads.eagle3.default_taps(32) == (2, 16, 29)
-    assert [tap - 1 for tap in models.heads.dflash.default_taps(36, 5)] == [1, 9, 17, 25, 33]
+    assert [tap - 1 for tap in models.heads.dflash_config.default_taps(36, 5)] == [1, 9, 17, 25, 33]
 
 
 @pytest.mark.parametrize("kind", KINDS)

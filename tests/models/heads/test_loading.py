@@ -1,7 +1,9 @@
+import dataclasses
 import json
 import os
 import pathlib
 import stat
+import sys
 
 import chex
 import jax
@@ -13,7 +15,7 @@ from flax import nnx
 from jaxspec import Sampling, init, models
 from jaxspec.models.checkpoint import Checkpoint
 from jaxspec.models.heads import loading
-from tests.checkpoints import FIXTURES, copy_of, edit_json, ill_typed
+from tests.checkpoints import FIXTURES, copy_of, edit_json, edit_tensors, ill_typed
 
 KEY, GREEDY, SAVED = jax.random.key(0), Sampling(0.0), "saved_heads/v1"
 FAMILIES = {"eagle3": "qwen3", "dflash": "qwen3", "mtp": "qwen3", "deepseek_mtp": "deepseek_v4"}
@@ -72,7 +74,9 @@ def test_deepseeks_head_uses_its_targets_kernels():
 
 
 def test_a_kind_that_does_not_fit_the_target_is_refused(targets):
-    with pytest.raises(ValueError, match="for a DeepseekV4 must be one of 'mtp'; got 'eagle3'"):
+    with pytest.raises(
+        ValueError, match="for a DeepseekV4 must be one of 'mtp', 'dspark'; got 'eagle3'"
+    ):
         loading.head_class("eagle3", targets["deepseek_mtp"])
 
 
@@ -80,11 +84,7 @@ def test_a_kind_that_does_not_fit_the_target_is_refused(targets):
 @pytest.mark.parametrize(
     ("name", "key", "neutral", "other"),
     [
-        ("dflash", "is_causal", False, True),
-        ("dflash", "causal", False, True),
-        ("dflash", "use_swa", False, True),
         ("dflash", "attention_value_scale", 1.0, 0.612),
-        ("dflash", "sample_from_anchor", False, True),
         ("dflash", "input_embedding_scale", 1.0, 2.0),
         ("dflash", "output_multiplier", 1.0, 2.0),
         ("dflash", "final_logit_softcapping", None, 30.0),
@@ -117,12 +117,12 @@ def test_an_option_that_changes_the_drafts_is_refused(
         ("dflash", {"dflash_config": {"mask_token_id": 1, "novelty": 2}}, "novelty=2"),
         ("dflash", {"dflash_config": {"mask_token_id": 48}}, "mask_token_id must be below 48"),
         ("dflash", {"block_size": 1}, "block_size must be an integer, 2 or more"),
-        ("dflash", {"layer_types": ["sliding_attention"] * 2}, "layer_types .*sliding_attention"),
+        ("dflash", {"layer_types": ["sliding_attention"] * 2}, "lacks 'sliding_window'"),
         ("eagle3", {"sliding_window": 8}, "sliding_window=8"),
         ("eagle3", {"num_hidden_layers": 2}, "num_hidden_layers must be 1"),
         ("eagle3", {"jaxspec_format_version": 2}, "jaxspec_format_version=2"),
         ("mtp", {"num_nextn_predict_layers": 2}, "num_nextn_predict_layers=2"),
-        ("deepseek_mtp", {"dspark_block_size": 5}, "dspark_block_size=5"),
+        ("deepseek_mtp", {"dspark_block_size": 5}, "lacks 'dspark_noise_token_id'"),
         ("deepseek_mtp", {"compress_ratios": [0, 4, 128, 4]}, "compress_ratios must be 0"),
     ],
 )
@@ -138,6 +138,97 @@ def test_every_ill_typed_value_is_named(targets, name):
         checkpoint.config = config
         with pytest.raises(models.CheckpointError, match=key):
             models.load_head(checkpoint, targets[name])
+
+
+@pytest.mark.parametrize("name", ["dspark", "dflash2", "dflash_sliding", "eagle3_sliding"])
+def test_every_ill_typed_value_of_a_newer_head_is_named(targets, name, tmp_path):
+    models.save_head(models.load_head(FIXTURES / name, targets["dflash"]), tmp_path)
+    checkpoint = Checkpoint(tmp_path)
+    for key, config in ill_typed(checkpoint.config):
+        checkpoint.config = config
+        if key != "use_sliding_window":  # `layer_types` decides
+            with pytest.raises(models.CheckpointError, match=key):
+                models.load_head(checkpoint, targets["dflash"])
+
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+
+
+@pytest.mark.parametrize(
+    ("config", "nested", "expected"),
+    [
+        (MIXED, {}, ([4, None], (0,))),
+        (MIXED, {"causal": False, "swa_window_size": 3}, ([3, None], ())),
+        (MIXED | {"is_causal": True}, {"causal": False}, ([4, None], (0, 1))),
+        ({}, {"use_swa": True, "swa_window_size": 3}, ([3, 3], ())),
+    ],
+)
+def test_dflashs_windows_and_causal_layers_are_read_as_vllm_reads_them(config, nested, expected):
+    saved = Checkpoint(FIXTURES / "dflash").config | config
+    read = models.DFlashConfig.from_json(saved | {"dflash_config": saved["dflash_config"] | nested})
+    assert (list(map(read.layers.window_of, (0, 1))), read.causal_layers) == expected
+    assert models.DFlashConfig.from_json(read.to_json()) == read
+
+
+def test_dspark_in_deepspecs_layout_with_its_copies_of_the_targets_tables(targets, tmp_path):
+    target = targets["dflash"]
+    models.save_head(head := models.load_head(FIXTURES / "dspark", target), tmp_path)
+    flat = Checkpoint(tmp_path).config["dflash_config"] | {"projector_type": None}
+    edit_json(
+        tmp_path / "config.json", **flat, dflash_config=None, architectures=["Qwen3DSparkModel"]
+    )
+    table = np.asarray(target.embeddings.embedding)
+    edit_tensors(
+        tmp_path, lambda own: own | {"embed_tokens.weight": table, "lm_head.weight": table}
+    )
+    loaded = models.load_head(tmp_path, target)
+    own = {"own_embedding": True, "draft_vocab_size": 48}
+    assert loaded.config == dataclasses.replace(head.config, **own)
+
+
+@pytest.mark.parametrize("size", [None, 48])
+def test_an_eagle_head_with_no_output_layer_borrows_the_targets(targets, tmp_path, size):
+    folder, target = copy_of("eagle3", tmp_path / "head", draft_vocab_size=size), targets["eagle3"]
+    own = "lm_head.weight", "d2t", "t2d"
+    edit_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if k not in own})
+    assert (
+        models.load_drafter(folder, target).embeddings.output_weight is target.embeddings.embedding
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "ids", "taps"),
+    [("qwen3", [0, 1], (1, 2)), ("glm_moe_dsa", [1, 3], (2, 4)), ("glm_moe_dsa", [2, 3], (2, 3))],
+)
+def test_eagles_layer_ids_are_shifted_where_sglang_shifts_them(tmp_path, family, ids, taps):
+    target, nested = models.load(FIXTURES / family), {"eagle_aux_hidden_state_layer_ids": ids}
+    head = models.load_head(copy_of("eagle3", tmp_path / "head", eagle_config=nested), target)
+    models.save_head(head, tmp_path / "saved")
+    assert head.taps == models.load_head(tmp_path / "saved", target).taps == taps
+
+
+def test_a_pickle_without_pytorch_names_the_step_that_is_needed(targets, tmp_path, monkeypatch):
+    folder = copy_of("eagle3", tmp_path / "head")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(models.CheckpointError, match=r"pytorch_model\.bin needs PyTorch; run `pip"):
+        models.load_head(folder, targets["eagle3"])
+
+
+def test_a_pickle_gives_its_weights_and_nothing_else(targets, tmp_path):
+    torch, folder = pytest.importorskip("torch"), copy_of("eagle3", tmp_path / "head")
+    stored = safetensors.numpy.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    tensors = {name: torch.from_numpy(x) for name, x in stored.items()}
+    torch.save(
+        tensors | {"fc.weight": tensors["fc.weight"].bfloat16()}, folder / "pytorch_model.bin"
+    )
+    head = models.load_head(folder, targets["eagle3"])
+    np.testing.assert_array_equal(head.fc.weight[...], stored["fc.weight"].astype("bfloat16"))
+    np.testing.assert_array_equal(head.d2t[...], stored["d2t"])
+    torch.save(tensors | {"extra": folder}, folder / "pytorch_model.bin")
+    with pytest.raises(models.CheckpointError, match="holds more than weights"):
+        models.load_head(folder, targets["eagle3"])
 
 
 def test_dflash_taps_under_the_name_that_speculators_gives_them(targets, tmp_path):

@@ -110,6 +110,44 @@ def test_the_block_reference_is_exact(num_drafts):
     assert_exact("block", chain(num_drafts), vocab=3)
 
 
+def texts_with_early_stops(method, is_offered, vocab=3, num_drafts=3):
+    """Sums over every chain, cut before the first draft that is not offered."""
+    target, drafter = language_models(vocab, num_drafts, zeros=False)
+    emitted = [np.zeros((vocab,) * (length + 1)) for length in range(num_drafts + 1)]
+    run = jax.jit(functools.partial(reference_outcomes, method), static_argnums=0)
+    for drafts in itertools.product(range(vocab), repeat=num_drafts):
+        p, q = (
+            [model[i][drafts[:i]] for i in range(num_drafts + 1)] for model in (target, drafter)
+        )
+        count = [*map(is_offered, q, drafts), False].index(False)
+        rows = np.array(p[: count + 1]), np.array(q[: count + 1])
+        with jax.enable_x64(True):
+            outcomes = (
+                np.asarray(run(chain(count), np.int32(drafts[:count]), *rows)) if count else p
+            )
+        for length in range(count + 1):
+            emitted[length][drafts[:length]] += text_probs(drafter[:-1])[drafts] * outcomes[length]
+    texts = np.zeros(())
+    for following, ended in zip(target, emitted, strict=True):
+        texts = texts[..., None] * following + ended
+    return texts, text_probs(target)
+
+
+@pytest.mark.parametrize("method", ["block", slow("token")])
+def test_stopping_by_confidence_is_exact_and_stopping_by_the_draft_itself_is_not(method):
+    offers = []
+
+    def is_confident(row, _):
+        offers.append(row.max() >= 0.5)
+        return offers[-1]
+
+    np.testing.assert_allclose(*texts_with_early_stops(method, is_confident), rtol=1e-9)
+    assert offers[0]
+    assert not all(offers)
+    biased, expected = texts_with_early_stops(method, lambda _, draft: draft == 0)
+    assert abs(biased - expected).sum() > 0.05
+
+
 def one_round(key, implementation, drafts, target, draft, *samplings, method, parents):
     is_chain = parents == chain(len(drafts))
     return verify(

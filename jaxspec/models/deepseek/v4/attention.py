@@ -92,14 +92,14 @@ class DeepseekAttention(Splittable):
             latent, q, recent = lax.stop_gradient(self._project(x, positions))
             cache = self.init_cache(len(x))
             slots, cache = self._compress_and_select(cache, x, latent, span)
-            tokens = write_rows(self._row_format.empty(len(x)), positions, recent)
+            tokens = write_rows(self.row_format.empty(len(x)), positions, recent)
             window = positions[:, None] - jnp.arange(self.config.window)[None]
             pools = [tokens, cache.entries.pool]  # type: ignore[union-attr]
             _, logs = attend(q, pools, [window, slots], return_logs=True, **self._options)
         return self.indexer.loss(x, latent, normalised(logs[:, self.config.window :]), slots)
 
     def init_cache(self, capacity: int) -> AttentionCache:
-        config, rows = self.config, self._row_format
+        config, rows = self.config, self.row_format
         cache = AttentionCache(rows.empty(self._ring_size), Extent.empty())
         if not self.ratio:
             return cache
@@ -134,6 +134,28 @@ class DeepseekAttention(Splittable):
         with prefer(self.implementation):
             return self._extend(cache, x, start, num_valid)
 
+    def write_context(
+        self, ring: Rows, x: Float[Array, "T hidden"], start: ArrayLike, num_valid: ArrayLike
+    ) -> Rows:
+        """Puts the rows of a DSpark head's context in a ring, by position."""
+        positions, end, size = start + jnp.arange(len(x)), start + num_valid, len(ring.codes)
+        slots = jnp.where((positions < end) & (positions >= end - size), positions % size, PADDING)
+        with prefer(self.implementation):
+            return write_rows(ring, slots, self._rows(self.kv_proj(x), positions))
+
+    def read_blocks(
+        self, ring: Rows, x: Float[Array, "n*size hidden"], anchors: Int[Array, " n"]
+    ) -> Float[Array, "n*size hidden"]:
+        """Each slot of a DSpark block sees the whole block, and the window before its anchor."""
+        size, numbers = len(x) // len(anchors), jnp.arange(len(x))
+        (blocks, slots), window = jnp.divmod(numbers, size), jnp.arange(self.config.window)
+        _, q, own = self._project(x, positions := anchors[blocks] + slots)
+        seen = anchors[blocks, None] - 1 - window[None]
+        lists = [jnp.where(seen >= 0, seen % len(ring.codes), PADDING)]
+        lists.append(numbers.reshape(-1, size)[blocks])
+        pools = [ring, write_rows(self.row_format.empty(len(x)), numbers, own)]
+        return self._output(attend(q, pools, lists, **self._options), positions)
+
     def _extend(
         self, cache: AttentionCache, x: Array, start: ArrayLike, num_valid: ArrayLike | None
     ) -> tuple[Float[Array, "T hidden"], AttentionCache]:
@@ -150,19 +172,23 @@ class DeepseekAttention(Splittable):
             slots, cache = self._compress_and_select(cache, x, latent, span)
         valid = jnp.where(positions < span.end, positions, PADDING)
         mixed, window = self._attend(cache, q, recent, valid, slots)
-
-        # Rows are values as well as keys, so the output has their rotation to undo.
-        out = self.o_b_proj(self._mix_groups(self._rotate(mixed, -positions)))
-        out = jnp.where(span.refused[:, None], jnp.nan, out)
+        out = jnp.where(span.refused[:, None], jnp.nan, self._output(mixed, positions))
         return out, cache._replace(window=window, extent=extent)
 
     def _project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
         """The query latent, the queries, and the tokens' own rows."""
         latent, recent = apply_all(x, self.q_a_proj, self.kv_proj)
-        latent, recent = apply_norm(self.q_a_norm, latent), apply_norm(self.kv_norm, recent)
+        latent = apply_norm(self.q_a_norm, latent)
         q = self.q_b_proj(latent).reshape(len(x), -1, self.config.head_dim)
         q = self._rotate(unit_rms(q, self.config.norm_epsilon).astype(x.dtype), positions)
-        return latent, q, self._rotate(recent[:, None], positions)[:, 0]
+        return latent, q, self._rows(recent, positions)
+
+    def _rows(self, projected: Float[Array, "T D"], positions: Array) -> Float[Array, "T D"]:
+        return self._rotate(apply_norm(self.kv_norm, projected)[:, None], positions)[:, 0]
+
+    def _output(self, mixed: Float[Array, "T H D"], positions: Array) -> Float[Array, "T hidden"]:
+        # Rows are values as well as keys, so the output has their rotation to undo.
+        return self.o_b_proj(self._mix_groups(self._rotate(mixed, -positions)))
 
     def _compress_and_select(
         self, cache: AttentionCache, x: Array, latent: Array, span: Span
@@ -224,7 +250,7 @@ class DeepseekAttention(Splittable):
         return {"scale": width**-0.5, "sink": self.sinks[...], "value_dim": width}
 
     @property
-    def _row_format(self) -> RowFormat:
+    def row_format(self) -> RowFormat:
         config, fp8 = self.config, self.config.fp8_dtype
         dtype = self.kv_proj.weight.dtype if fp8 is None else fp8
         return RowFormat(config.head_dim, config.rope_dim, _CHANNELS_PER_SCALE, dtype)

@@ -1,5 +1,6 @@
 """The whole of DeepSeek-V4."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -48,15 +49,24 @@ class Layer(nnx.Module):
         num_valid: Int[Array, ""] | None,
     ) -> tuple[Float[Array, "T N hidden"], AttentionCache]:
         def attend(x: Array) -> tuple[Array, AttentionCache]:
-            x = apply_norm(self.input_layernorm, x)
             return self.self_attn.extend(cache, x, start, num_valid=num_valid)
+
+        return self.around(attend, x, tokens)
+
+    def around[C](
+        self,
+        attend: Callable[[Array], tuple[Array, C]],
+        x: Float[Array, "T N hidden"],
+        tokens: Int[Array, " T"] | None = None,
+    ) -> tuple[Float[Array, "T N hidden"], C]:
+        """The layer, with this function in its attention's place."""
 
         def consult_experts(x: Array) -> tuple[Array, None]:
             return self.mlp(apply_norm(self.post_attention_layernorm, x), 0.0, tokens), None
 
         with prefer(self.self_attn.implementation):
-            x, written = self.attn_hc.around(attend, x)
-            return self.ffn_hc.around(consult_experts, x)[0], written
+            x, cache = self.attn_hc.around(lambda x: attend(apply_norm(self.input_layernorm, x)), x)
+            return self.ffn_hc.around(consult_experts, x)[0], cache
 
 
 class DeepseekV4(LanguageModel):

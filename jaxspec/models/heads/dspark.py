@@ -1,0 +1,71 @@
+"""DSpark (DeepSeek-AI, 2026): DFlash, with a Markov head that links its drafts, and confidence."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Int
+
+from jaxspec.models.config_keys import COUNT, FLAG, Json, Kind, one_of
+from jaxspec.models.heads.dflash import DFlash
+from jaxspec.models.heads.dflash_config import DFlashConfig
+from jaxspec.models.heads.markov import MARKOV_TYPES, ConfidenceHead, MarkovHead, MarkovLinked
+from jaxspec.models.language_model import LanguageModel
+
+NEW_RANK = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class DSparkConfig(DFlashConfig):
+    """Its own fields are named as in `config.json`. At a rank of 0 there is no Markov head."""
+
+    architecture: ClassVar[str] = "DSparkDraftModel"
+    fixed_keys: ClassVar[Json] = {"projector_type": "dspark"}
+    extra_keys: ClassVar[dict[str, Kind]] = {
+        "markov_rank": COUNT,
+        "markov_head_type": one_of(*MARKOV_TYPES),
+        "enable_confidence_head": FLAG,
+        "confidence_head_with_markov": FLAG,
+    }
+
+    from_anchor: bool = True
+    markov_rank: int = 256
+    markov_head_type: str = "vanilla"
+    enable_confidence_head: bool = True
+    confidence_head_with_markov: bool = True
+
+
+class DSpark(MarkovLinked, DFlash):
+    kind = "dspark"
+    samples_by_default = True
+    config_class: ClassVar[Any] = DSparkConfig
+    architectures: ClassVar[tuple[str, ...]] = DSparkConfig.architecture, "Qwen3DSparkModel"
+
+    def __init__(self, config: Any, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs) -> None:
+        super().__init__(config, dtype=dtype, rngs=rngs)
+        vocab, hidden, rank = (
+            config.layers.vocab_size,
+            config.layers.hidden_size,
+            config.markov_rank,
+        )
+        sizes = vocab, config.draft_vocab_size or vocab, hidden, rank
+        self.markov_head = MarkovHead(config.markov_head_type, sizes, dtype, rngs) if rank else None
+        inputs = hidden + rank * config.confidence_head_with_markov
+        self.confidence_head = (
+            ConfidenceHead(inputs, True, dtype, rngs) if config.enable_confidence_head else None
+        )
+
+    @classmethod
+    def for_target(
+        cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
+    ) -> Self:
+        head = super().for_target(target, ids_by_frequency, rngs=rngs)
+        head.markov_head.start_from(target.embeddings)  # type: ignore[union-attr]
+        return head
+
+    @classmethod
+    def _new_options(cls, target: LanguageModel) -> Json:
+        return {"markov_rank": min(NEW_RANK, target.config.hidden_size), "markov_head_type": "rnn"}
