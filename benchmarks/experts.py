@@ -21,7 +21,7 @@ from jaxspec.decoding.engine import bytes_of
 from jaxspec.models.experts import Experts
 from jaxspec.utils.vmap import over_rows
 
-DRAFTS, NEW_TOKENS = 3, 24
+CONTEXT, DRAFTS, NEW_TOKENS, BATCHES = 2**15, 3, 48, (1, 16)
 # As many layers as fit, beside the head, in the 60 GB that JAX takes of an H100.
 MODELS = {
     "GLM-5.2": published.first_layers(published.GLM_52, 7),
@@ -51,26 +51,30 @@ def random_modules(config: dict[str, Any]) -> list[Any]:
     return list(jax.tree.structure(shapes).unflatten(weights))
 
 
-def measure(target: Any, head: Any, batch: int, context: int, rate: float) -> dict[str, float]:
-    prompt = np.random.default_rng(0).integers(target.vocab_size, size=context)
-    options = {"max_new_tokens": NEW_TOKENS, "stop_tokens": [], "n": batch, "batch_size": batch}
-
-    def run(target: Any, head: Any) -> tuple[float, int]:
-        drafter = head.drafter(target, DRAFTS)
-        results = jaxspec.generate(jax.random.key(0), target, drafter, prompt, **options)
-        results = results if batch > 1 else [results]
-        if any(len(result.tokens) != NEW_TOKENS or result.status for result in results):
-            raise AssertionError("a sequence ended early")
-        return results[0].seconds, max(result.num_steps for result in results)
-
-    (seconds, num_steps), counted = (
-        [run(target, head) for _ in range(2)][1],
-        nnx.clone((target, head)),
+def run(target: Any, head: Any, batch: int, new_tokens: int = NEW_TOKENS) -> tuple[float, int]:
+    prompt = np.random.default_rng(0).integers(target.vocab_size, size=CONTEXT)
+    options = {"max_new_tokens": new_tokens, "stop_tokens": [], "n": batch, "batch_size": batch}
+    drafter = head.drafter(target, DRAFTS)
+    results = jax.tree.leaves(
+        jaxspec.generate(jax.random.key(0), target, drafter, prompt, **options)
     )
+    if any(len(result.tokens) != new_tokens or result.status for result in results):
+        raise AssertionError("a sequence ended early")
+    return results[0].seconds, max(result.num_steps for result in results)
+
+
+def counting(target: Any, head: Any) -> tuple[Any, Any]:
+    counted = nnx.clone((target, head))
     for mixture in _mixtures(counted):
         mixture.gate = CountingRouter(mixture.gate)
+    return counted
+
+
+def measure(target: Any, head: Any, batch: int, rate: float) -> dict[str, float]:
+    run(target, head, batch, 4)  # compiles
+    seconds, num_steps = run(target, head, batch)
     _experts_read.clear()
-    run(*counted)
+    run(*counting(target, head), batch)
     jax.effects_barrier()
 
     def dense_bytes(module: Any) -> int:
@@ -95,8 +99,8 @@ def main() -> None:
     name, rate = parser.parse_args().model, ceilings()[0]
     print(f"{jax.devices()[0].device_kind}: copies {rate / 1e6:.2f} TB/s")
     modules = random_modules(MODELS[name])
-    for batch in 1, 16:
-        figures = {key: round(x, 3) for key, x in measure(*modules, batch, 2**15, rate).items()}
+    for batch in BATCHES:
+        figures = {key: round(x, 3) for key, x in measure(*modules, batch, rate).items()}
         print(json.dumps({"model": name, "batch": batch, **figures}), flush=True)
 
 

@@ -1,24 +1,23 @@
-"""Greedy tokens per target call for the heads that `python -m jaxspec train` saved in a folder."""
+"""Greedy tokens per target call, and speed, for the heads that `python -m jaxspec train` saved."""
 
 import argparse
 from pathlib import Path
 
 import jax
 import numpy as np
-from flax import nnx
 
 import jaxspec
 from benchmarks.prompts import PROMPTS
 from jaxspec import models
 from jaxspec.commands.generate import DEFAULT_DRAFT
-from jaxspec.training.distillation import TRAINED
 
 
-def untrained(head: nnx.Module) -> nnx.Module:
-    """Keeps EAGLE-3's vocabulary and output layer, which training does not change."""
-    fresh, copy = type(head)(head.config, rngs=nnx.Rngs(0)), nnx.clone(head)
-    nnx.update(copy, nnx.state(fresh, TRAINED))
-    return copy
+def accepted_length(results: list[jaxspec.Generation]) -> str:
+    """With its standard error over the prompts."""
+    tokens, steps = np.transpose([(len(result.tokens), result.num_steps) for result in results])
+    mean = tokens.sum() / steps.sum()
+    error = np.std(tokens - mean * steps, ddof=1) / steps.mean() / len(steps) ** 0.5
+    return f"{mean:.2f} ± {error:.2f}"
 
 
 def main() -> None:
@@ -29,20 +28,24 @@ def main() -> None:
     target = models.load(arguments.target)
     prompts = list(map(models.load_tokenizer(arguments.target).chat, PROMPTS))
 
-    def measure(label: str, drafter: jaxspec.Drafter) -> None:
-        options = {"max_new_tokens": 64, "capacity": 128, "sampling": jaxspec.Sampling(0.0)}
-        results = jaxspec.generate(jax.random.key(0), target, drafter, prompts, **options)
-        tokens, steps = np.transpose([(len(result.tokens), result.num_steps) for result in results])
-        mean = tokens.sum() / steps.sum()
-        error = np.std(tokens - mean * steps, ddof=1) / steps.mean() / len(steps) ** 0.5
-        print(f"{label}: {mean:.2f} ± {error:.2f}", flush=True)
-
+    drafters: dict[str, jaxspec.Drafter | None] = {"plain": None}
     for folder in sorted(path.parent for path in arguments.folder.glob("*/config.json")):
         head = models.load_head(folder, target)
-        measure(folder.name, head.drafter(target, 3))
-        measure(f"{folder.name}, untrained", untrained(head).drafter(target, 3))
+        drafters[folder.name] = head.drafter(target, 3)
         if isinstance(head, models.Eagle3):
-            measure(f"{folder.name}, tree", head.drafter(target, tree=jaxspec.TopKTree(4, 3, 12)))
+            drafters[f"{folder.name}, tree"] = head.drafter(target, tree=jaxspec.TopKTree(4, 3, 12))
+
+    options = {"max_new_tokens": 64, "capacity": 128, "sampling": jaxspec.Sampling(0.0)}
+    results: dict[str, list[jaxspec.Generation]] = {label: [] for label in drafters}
+    for prompt in prompts:  # the drafters take turns, so that drift favours none
+        for label, drafter in drafters.items():
+            result = jaxspec.generate(jax.random.key(0), target, drafter, prompt, **options)
+            results[label].append(result)
+    seconds = {label: sum(result.seconds for result in own) for label, own in results.items()}
+    for label, own in results.items():
+        print(
+            f"{label}: {accepted_length(own)}, {seconds['plain'] / seconds[label]:.2f} times plain"
+        )
 
 
 if __name__ == "__main__":

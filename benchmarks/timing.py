@@ -11,30 +11,33 @@ import jax.numpy as jnp
 from benchmarks.case import Call
 from benchmarks.synthetic import normal
 
-CALLS = 20
+CALLS, _SECONDS = 20, 1
 
 
 def kernel_times(call: Call) -> dict[str, float]:
-    """Mean microseconds in each kernel or fill, over `call(0)` to `call(CALLS - 1)`."""
+    """Mean microseconds in each kernel or fill, over `CALLS` calls, or fewer if they are slow."""
 
     def run(count: int) -> None:
         for number in range(count):
             jax.block_until_ready(call(number))
 
-    run(3)
+    run(1)
+    started = time.perf_counter()
+    run(2)
+    count = min(max(int(2 * _SECONDS / (time.perf_counter() - started)), 2), CALLS)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            run(CALLS)
+            run(count)
         (path,) = Path(folder).rglob("*.xplane.pb")
         planes = jax.profiler.ProfileData.from_file(str(path)).planes
     lines = [line for plane in planes if "GPU" in plane.name for line in plane.lines]
     times: dict[str, float] = collections.defaultdict(float)
     for event in (event for line in lines if "Stream" in line.name for event in line.events):
         if "Memcpy" not in event.name:
-            times[event.name] += event.duration_ns / 1e3 / CALLS
+            times[event.name] += event.duration_ns / 1e3 / count
     if not times:
         raise RuntimeError("the profiler saw no GPU work")
     return dict(times)

@@ -42,6 +42,7 @@ def test_the_mean_counts_only_headline_shapes_that_have_a_peer(tmp_path):
     "name",
     [
         "__main__",
+        "auto",
         "copying",
         "eight_devices",
         "experts",
@@ -52,6 +53,7 @@ def test_the_mean_counts_only_headline_shapes_that_have_a_peer(tmp_path):
         "recall",
         "scaling",
         "smollm",
+        "suffixes",
         "training",
         "verifiers",
     ],

@@ -120,9 +120,11 @@ class DFlash(BlockHead):
             own + np.tile(range(size), count),
         )
 
+        is_own = np.kron(np.eye(count, dtype=bool), np.ones((size, size), bool))
+
         def layout_of(window: int | None, within: Array) -> Layout:
             context = (behind > 0) & (behind <= (window or length))
-            mask = jnp.hstack([context, jnp.kron(jnp.eye(count, dtype=bool), within)])
+            mask = jnp.hstack([context, is_own & jnp.tile(within, (count, count))])
             branches = Branches(jnp.int32(length), positions, mask)
             return Layout.of(count * size, cache[0].capacity, length, None, branches)
 
