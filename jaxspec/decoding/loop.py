@@ -143,8 +143,8 @@ class Loop:
         def agreed(seconds: float) -> float:
             return meshes.least(max(round(seconds * 1e9), 1), mesh) / 1e9
 
-        (length, most), started = pacer.choose(), self._clock()
-        self.engine.num_drafts = length
+        length, most = (meshes.least(number, mesh) for number in pacer.choose())
+        self.engine.num_drafts, started = length, self._clock()
         if length:
             self._catch_up()
         catching_up = agreed(self._clock() - started)

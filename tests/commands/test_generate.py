@@ -34,6 +34,7 @@ def test_every_drafter_gives_the_same_greedy_text(command):
     code, text, summary = command("abc", "--devices", "1")
     assert (code, text) == (0, reports[0]["text"] + "\n")
     assert "12 tokens, accepted length" in summary
+    assert "times plain decoding" in summary
 
 
 @pytest.mark.slow

@@ -76,7 +76,8 @@ class DFlashConfig:
             raise CheckpointError(f"mask_token_id must be below {layers.vocab_size}; got {mask}")
         if read(saved, "target_hidden_size", SIZE, None) not in (None, layers.hidden_size):
             raise CheckpointError(f"target_hidden_size must be the head's {layers.hidden_size}")
-        from_anchor = read(options, "sample_from_anchor", FLAG, cls.from_anchor)
+        usual = not read(options, "dspark_bonus_anchor", FLAG, not cls.from_anchor)
+        from_anchor = read(options, "sample_from_anchor", FLAG, usual)
         own = {k: read(options, k, kind, getattr(cls, k)) for k, kind in cls.extra_keys.items()}
         block_size = read(options, "block_size", integer_from(2 - from_anchor))
         taps = _read_taps(options, layers.num_layers)
