@@ -1,4 +1,4 @@
-"""`python -m jaxspec`: `generate`, `train` and `doctor`."""
+"""`python -m jaxspec`: `generate`, `eval`, `train` and `doctor`."""
 
 import argparse
 import gc
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from jaxspec.commands import doctor, generate, train
+from jaxspec.commands import doctor, evaluate, generate, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="python -m jaxspec", description="Exact speculative decoding for JAX."
     )
     subcommands = parser.add_subparsers(required=True, dest="command")
-    for name, command in {"generate": generate, "train": train, "doctor": doctor}.items():
+    commands = {"generate": generate, "eval": evaluate, "train": train, "doctor": doctor}
+    for name, command in commands.items():
         subparser = subcommands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
+from jaxspec.core.verdict import Verdict
 from jaxspec.dispatch import Implementation
 
 
@@ -132,6 +133,11 @@ class Draft(NamedTuple):
     vocab: Int[Array, " draft_vocab"] | None = None
     tree: Tree | None = None
     faulty: Bool[Array, ""] | None = None
+
+
+# Your own acceptance rule: from a key, a draft, the target's logits for each of its nodes after any
+# processor, and the target's settings.
+AcceptanceRule = Callable[[PRNGKeyArray, Draft, Float[Array, "K+1 vocab"], Sampling], Verdict]
 
 
 class Drafter(Protocol):

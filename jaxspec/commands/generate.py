@@ -10,16 +10,14 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from jaxspec.commands.drafts import drafter_maker, num_drafts
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.verify_methods import Method
 from jaxspec.decoding.draft_trees import TopKTree
-from jaxspec.decoding.drafters import NGramDrafter
 from jaxspec.decoding.generate import generate
-from jaxspec.decoding.lengths import check_num_drafts
 from jaxspec.decoding.limits import check_prompt
 from jaxspec.decoding.request import Generation
 from jaxspec.decoding.state import Finish
-from jaxspec.protocols import Drafter
 from jaxspec.utils import checks, meshes
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -32,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", default=DEFAULT_TARGET, metavar="ID", help="hub id or folder (%(default)s)")
     add(
         "--draft",
-        metavar="ID|ngram|none",
+        metavar="ID|ngram|suffix|none",
         help=f"a small model or a head ({DEFAULT_DRAFT} for the default target, otherwise ngram)",
     )
     add("--num-drafts", metavar="K|auto", help="drafts a step (auto, unless --tree or --method)")
@@ -53,7 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from jaxspec import models  # `doctor` must work where Flax does not import
     from jaxspec.models.checkpoint import Checkpoint
-    from jaxspec.models.heads.loading import holds_draft_model
 
     # Whatever can be checked is checked before any weights are downloaded.
     sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p)
@@ -65,28 +62,19 @@ def run(arguments: argparse.Namespace) -> int:
     check_prompt("the prompt", prompt, config.vocab_size, config.max_length)
 
     draft = arguments.draft or (DEFAULT_DRAFT if arguments.target == DEFAULT_TARGET else "ngram")
-    draft_checkpoint = None if draft in ("ngram", "none") else Checkpoint(draft)
-    if draft_checkpoint is None:
-        if arguments.tree:
-            raise ValueError(f"--tree needs a model or a head to draft with; got {draft}")
-    elif holds_draft_model(draft_checkpoint, config):
-        models.load_config(draft_checkpoint)
-        tokenizer.check_shares_ids(models.load_tokenizer(draft_checkpoint))
+    make_drafter = drafter_maker(draft, config, tokenizer, **options)
 
     if not arguments.raw:
         note_missing_template(tokenizer, arguments.target)
     if sys.stderr.isatty():
         print("Loading and compiling...", file=sys.stderr)
     target = models.load(checkpoint, dtype=arguments.dtype, mesh=mesh)
-    drafter: Drafter | None = NGramDrafter(**options) if draft == "ngram" else None
-    if draft_checkpoint is not None:
-        drafter = models.load_drafter(draft_checkpoint, target, **options)
 
     decoder = tokenizer.decoder()
     result = generate(
         key,
         target,
-        drafter,
+        make_drafter(target),
         prompt,
         max_new_tokens=arguments.max_new_tokens,
         sampling=sampling,
@@ -128,9 +116,8 @@ def _mesh_of(count: int | None) -> Mesh | None:
 
 def _drafter_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options: dict[str, Any] = {} if arguments.tree is None else {"tree": TopKTree(*arguments.tree)}
-    if (given := arguments.num_drafts) is not None:
-        count = int(given) if given.lstrip("-").isdecimal() else given
-        options["num_drafts"] = check_num_drafts(count, "--num-drafts")
+    if arguments.num_drafts is not None:
+        options["num_drafts"] = num_drafts(arguments.num_drafts)
     elif not options and arguments.method in ("auto", "target_only"):
         options["num_drafts"] = "auto"
     return options

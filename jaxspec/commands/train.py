@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxspec.commands.generate import DEFAULT_DRAFT, encode, key_from, note_missing_template
 from jaxspec.utils import checks
+from jaxspec.utils.files import numbered_lines
 from jaxspec.utils.training_defaults import LENGTH, STEPS, TEXTS
 
 
@@ -79,10 +80,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _choose_texts(arguments: argparse.Namespace) -> list[str]:
     """One prompt for each text to generate. Too few prompts are repeated."""
-    from jaxspec.training.prompts import default_prompts, read_prompts
+    from jaxspec.training.prompts import default_prompts
 
     path, count = arguments.prompts, arguments.texts
-    prompts = default_prompts() if path is None else read_prompts(path)
+    prompts = default_prompts() if path is None else [line for _, line in numbered_lines(path)]
     if count is None:
         count = TEXTS if path is None else max(len(prompts), TEXTS)
     used = min(checks.count("--texts", count, 1), len(prompts))

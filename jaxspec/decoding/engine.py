@@ -72,7 +72,7 @@ class Engine:
     @property
     def device(self) -> Any:
         """The first of this process's that hold the weights."""
-        sharding = (self.weights or [jax.device_put(0)])[0].sharding
+        sharding: Any = (self.weights or [jax.device_put(0)])[0].sharding
         return min(sharding.addressable_devices, key=lambda each: each.id)
 
     @property

@@ -18,7 +18,7 @@ from jaxspec.decoding.state import Finish
 from jaxspec.decoding.step import Logprobs
 from jaxspec.decoding.stops import Stops
 from jaxspec.dispatch import Implementation
-from jaxspec.protocols import Drafter, Model, Processor
+from jaxspec.protocols import AcceptanceRule, Drafter, Model, Processor
 
 # A sequence runs on past a stop sequence until the host next looks in.
 _SECONDS_PER_VISIT_WITH_STOPS = 0.05
@@ -42,7 +42,7 @@ def generate(
     prompt_cache: PromptCache | None = None,
     capacity: int | None = None,
     cache_bytes: int | None = None,
-    method: Method = "auto",
+    method: Method | AcceptanceRule = "auto",
     lossy: Thresholds | None = None,
     logprobs: Logprobs = False,
     implementation: Implementation | None = None,
@@ -74,8 +74,8 @@ def generate(
         prompt_cache: Keeps texts, so that a prompt which starts like one reads only the rest.
         capacity: Room for a prompt and its output; by default enough, or all the target has.
         cache_bytes: The most memory for caches; by default 80% of what is free.
-        method: As in `verify`. "target_only" gives the text that plain decoding would. It is
-            the only one for `num_drafts="auto"`, whose timing must not change the text.
+        method: As in `decode_step`. With `num_drafts="auto"` it is "target_only", so that timing
+            cannot change the text.
         lossy: As in `verify`.
         logprobs: As in `decode_step`.
         implementation: As in `decode_step`.

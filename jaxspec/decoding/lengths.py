@@ -24,8 +24,8 @@ def is_auto(drafter: Any) -> bool:
 
 def lengths_for(target: Any, drafter: Any) -> tuple[int, ...]:
     """The lengths to choose among, from 0 to the most that both can take."""
-    limits = [getattr(each, "max_rollback", None) for each in (target, drafter)]
-    limits = [limit for limit in limits if limit is not None]
+    rollbacks = [getattr(each, "max_rollback", None) for each in (target, drafter)]
+    limits: list[int] = [limit for limit in rollbacks if limit is not None]
     most = max(min([getattr(drafter, "max_drafts", _LENGTHS[-1]), *limits]), 1)
     return tuple(sorted({min(length, most) for length in _LENGTHS} | {most}))
 

@@ -149,7 +149,7 @@ class Loop:
             self._catch_up()
         catching_up = agreed(self._clock() - started)
         num_steps, seconds, steps = self._visit(min(count, most), on_steps)
-        pacer.record(length, num_steps, agreed(seconds), steps.num_accepted)
+        pacer.record(length, num_steps, agreed(seconds), np.asarray(steps.num_accepted))
         pacer.charge(catching_up)
         step = pacer.costs.get(0, seconds / num_steps)
         self._plain_seconds += num_steps * step * float(np.mean(steps.num_emitted))

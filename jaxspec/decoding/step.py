@@ -26,6 +26,7 @@ from jaxspec.decoding.limits import (
     fitting_capacity,
     has_unknown_limit,
 )
+from jaxspec.decoding.own_rules import checked_verdict
 from jaxspec.decoding.prefill import prefill, read
 from jaxspec.decoding.processing import as_pytree, process_nodes
 from jaxspec.decoding.state import Finish, Info, State
@@ -33,6 +34,7 @@ from jaxspec.dispatch import Implementation, prefer
 from jaxspec.ops.sampling.api import probabilities, scalar_sampling
 from jaxspec.ops.verification.api import check_tree, verify
 from jaxspec.protocols import (
+    AcceptanceRule,
     Branches,
     Context,
     Draft,
@@ -132,7 +134,7 @@ def decode_step(
     drafter: Drafter | None,
     state: State,
     *,
-    method: Method = "auto",
+    method: Method | AcceptanceRule = "auto",
     lossy: Thresholds | None = None,
     logprobs: Logprobs = False,
     implementation: Implementation | None = None,
@@ -146,7 +148,8 @@ def decode_step(
         target: The model given to `init`.
         drafter: The drafter given to `init`. Here `num_drafts="auto"` means 4.
         state: From `init` or an earlier step.
-        method: As in `verify`. "target_only" gives the text that plain decoding would.
+        method: As in `verify`; "target_only" gives the text that plain decoding would. Or your own
+            `rule(key, draft, target_logits, sampling)`, which returns a `Verdict`.
         lossy: As in `verify`.
         logprobs: True reports the emitted tokens' log-probabilities under the target's own
             logits; "sampled", after the processor, temperature and filters.
@@ -173,7 +176,7 @@ def propose(
     target: Model,
     drafter: Drafter | None,
     state: State,
-    method: Method,
+    method: Method | AcceptanceRule,
     implementation: Implementation | None,
 ) -> tuple[State, Draft]:
     """Asks for a draft, checks it, and drops the nodes that the target must not read."""
@@ -209,18 +212,24 @@ def judge(
     state: State,
     draft: Draft,
     logits: Float[Array, "K+1 vocab"],
-    method: Method,
+    method: Method | AcceptanceRule,
     lossy: Thresholds | None,
 ) -> tuple[Verdict, Float[Array, "K+1 vocab"]]:
     """Applies the processor and verifies. Also gives the processed logits."""
-    sampled_tree = None if draft.tree is None else draft.tree.sampled
-    method, lossy = choose_verifier(
-        method, "Draft.sampling", draft.sampling is not None, sampled_tree, lossy
-    )
     if state.processor is not None:
         committed = Context(state.tokens, _length(state), state.prompt_length)
         nodes = _nodes(target, state, draft)
         logits = process_nodes(state.processor, logits, nodes, _tree(draft), committed)
+    if callable(method):
+        if lossy is not None:
+            raise ValueError(f"lossy must be None with your own method; got {lossy}")
+        verdict = method(_step_keys(state, method)[1], draft, logits, state.sampling)
+        return checked_verdict(verdict, draft.tokens, _tree(draft), logits), logits
+
+    sampled_tree = None if draft.tree is None else draft.tree.sampled
+    method, lossy = choose_verifier(
+        method, "Draft.sampling", draft.sampling is not None, sampled_tree, lossy
+    )
     verdict = verify(
         _step_keys(state, method)[1],
         draft.tokens,
@@ -269,9 +278,9 @@ def _length(state: State) -> Int[Array, ""]:
     return jnp.clip(state.length, 1, len(state.tokens))
 
 
-def _step_keys(state: State, method: Method) -> list[PRNGKeyArray]:
+def _step_keys(state: State, method: Method | AcceptanceRule) -> list[PRNGKeyArray]:
     """For drafting and for verifying. The length differs in every step, so the noise does too."""
-    if method in VERIFIERS and VERIFIERS[method].samples_target:
+    if isinstance(method, str) and method in VERIFIERS and VERIFIERS[method].samples_target:
         # A drafter that samples with the target's own noise matches it more often.
         return [state.key, state.key]
     return list(jax.random.split(jax.random.fold_in(state.key, _length(state))))

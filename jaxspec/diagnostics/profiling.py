@@ -22,7 +22,7 @@ from jaxspec.decoding.request import Request
 from jaxspec.decoding.state import Info, State
 from jaxspec.diagnostics.reports import Report, Sweep, Times
 from jaxspec.dispatch import Implementation
-from jaxspec.protocols import Draft, Drafter, Model
+from jaxspec.protocols import AcceptanceRule, Draft, Drafter, Model
 from jaxspec.utils import checks
 
 _REPEATS = 7
@@ -37,7 +37,7 @@ def diagnose(
     max_new_tokens: int = 64,
     sampling: Sampling = Sampling(),
     batch_size: int | None = None,
-    method: Method = "auto",
+    method: Method | AcceptanceRule = "auto",
     implementation: Implementation | None = None,
 ) -> Report:
     """Generates as `generate` would, then decodes as many tokens plainly, and reports on both."""
@@ -47,7 +47,7 @@ def diagnose(
         raise ValueError('diagnose needs a fixed num_drafts; got "auto". `sweep` compares several.')
     checks.count("max_new_tokens", max_new_tokens, 1)
 
-    def start(drafter: Drafter | None, method: Method, budgets: Any, **options: Any) -> Loop:
+    def start(drafter: Drafter | None, method: Any, budgets: Any, **options: Any) -> Loop:
         job = make_job(
             key, target, drafter, prompts, max_new_tokens=budgets, sampling=sampling, **options
         )

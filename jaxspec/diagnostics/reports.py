@@ -70,7 +70,7 @@ class Report:
         return ColouredText.of(Info(*(field[prompt] for field in self.steps[:-1])), decode)
 
     def plot(self) -> Any:
-        figure, (left, right) = _figure()
+        figure, (left, right) = new_figure()
         places = np.arange(len(self.acceptance)) + 1
         left.bar(places, self.acceptance)
         left.set(xlabel="draft position", ylabel="accepted, if reached", ylim=(0, 1), xticks=places)
@@ -119,7 +119,7 @@ class Sweep:
         return max(speedups, key=speedups.__getitem__)
 
     def plot(self) -> Any:
-        figure, (left, right) = _figure()
+        figure, (left, right) = new_figure()
         lengths, speedups = list(self.reports), np.array(list(self.speedups.values()))
         accepted = np.array([report.batch_accepted_length for report in self.reports.values()])
         left.plot(lengths, accepted, "o-", label="measured")
@@ -140,7 +140,7 @@ class Sweep:
         return f"use {self.best} drafts" if self.best else "plain decoding is fastest here"
 
 
-def _figure() -> tuple[Any, Any]:
+def new_figure() -> tuple[Any, Any]:
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(1, 2, figsize=(8, 3), layout="constrained")

@@ -203,7 +203,11 @@ def _units(head: Head) -> Any:
         weight = np.asarray(projection.weight[...], np.float32)
         sizes = np.sqrt(np.mean(weight**2, axis=0, keepdims=True) * weight.shape[1])
         units.feature_projection.weight.set_value(np.where(sizes > 0, sizes, 1))
-    return nnx.state(units, TRAINED)
+    return jax.tree.map_with_path(
+        # DSpark's tables start from the target's, which full steps would wash out.
+        lambda path, unit: np.float32(0.1) if "markov_w" in jax.tree_util.keystr(path) else unit,
+        nnx.state(units, TRAINED),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -55,7 +55,7 @@ def distillation_loss(
         features = [jnp.asarray(text.states[tap]) for tap in head.taps]
         tokens, final, generated = map(jnp.asarray, (text.tokens, text.states[-1], text.generated))
         predicted, positions, weights, links = teacher_force(
-            key, head, embeddings, tokens, features
+            key, head, embeddings, tokens, features, generated
         )
         target_probs = jax.nn.softmax(final.at[positions].get(mode="clip") @ target_output)
         weights *= generated.at[positions].get(mode="fill", fill_value=False)

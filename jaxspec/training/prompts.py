@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from pathlib import Path
 
 _TASKS = """Explain {} to a child.
 Write a short story about {}.
@@ -37,15 +36,3 @@ def default_prompts() -> list[str]:
     topics = [topic.strip() for topic in _TOPICS.split(",")]
     prompts = [task.format(topic) for task, topic in itertools.product(_TASKS, topics)]
     return random.Random(0).sample(prompts, len(prompts))
-
-
-def read_prompts(path: Path) -> list[str]:
-    """The lines of a UTF-8 file that are not blank, without the spaces around them."""
-    try:
-        # `splitlines` would also split at U+2028 and form feeds, which a prompt may hold.
-        lines = path.expanduser().read_text("utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} must be UTF-8 text; {error}") from None
-    if not (prompts := [line.strip() for line in lines if line.strip()]):
-        raise ValueError(f"{path} must have at least one prompt; got none")
-    return prompts

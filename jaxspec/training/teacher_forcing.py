@@ -1,11 +1,11 @@
 """Teacher forcing: a head's predictions along a whole text in one pass, masked as in drafting."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxspec.models.heads.base import Head, StepwiseHead
 from jaxspec.models.heads.blocks import BlockHead, Link
@@ -26,10 +26,20 @@ class Predictions(NamedTuple):
 
 
 def teacher_force(
-    key: PRNGKeyArray, head: Head, embeddings: Embeddings, tokens: Array, features: list[Array]
+    key: PRNGKeyArray,
+    head: Head,
+    embeddings: Embeddings,
+    tokens: Array,
+    features: list[Array],
+    wanted: Bool[Array, " T"],
 ) -> Predictions:
-    force: Any = _force_steps if isinstance(head, StepwiseHead) else _force_blocks
-    return force(key, head, embeddings, tokens, features)
+    """Blocks are costly, so they start at the `wanted` positions while there are any."""
+    if isinstance(head, StepwiseHead):
+        return _force_steps(key, head, embeddings, tokens, features)
+    assert isinstance(head, BlockHead)
+    count = max(len(wanted) // head.anchor_spacing, 1)
+    anchors = jax.lax.top_k(wanted + jax.random.uniform(key, wanted.shape), count)[1]
+    return _force_blocks(anchors, head, embeddings, tokens, features)
 
 
 def _force_steps(
@@ -60,14 +70,13 @@ def _force_steps(
 
 
 def _force_blocks(
-    key: PRNGKeyArray, head: BlockHead, embeddings: Embeddings, tokens: Array, features: list[Array]
+    anchors: Array, head: BlockHead, embeddings: Embeddings, tokens: Array, features: list[Array]
 ) -> Predictions:
-    """Predicts masked blocks at random anchors, as DFlash trains (Chen et al., 2026).
+    """Predicts masked blocks at the anchors, as DFlash trains (Chen et al., 2026).
 
     Each slot is linked to the text's own token before it.
     """
-    size, block = len(tokens) - 1, head.block
-    anchors = jax.random.choice(key, size, (max(size // block.size, 1),), replace=False)
+    block = head.block
     embedded = jax.vmap(embeddings.embed)(jax.vmap(block.tokens)(tokens[anchors]))
     states = head.read_blocks(features, embedded, anchors)[:, -block.num_drafts :]
     slots = jnp.arange(block.num_drafts)[None]

@@ -3,7 +3,7 @@ import pytest
 from jaxspec import models
 from jaxspec.__main__ import main
 from jaxspec.training import distillation, recording
-from jaxspec.training.prompts import read_prompts
+from jaxspec.utils.files import numbered_lines
 from tests.checkpoints import add_tokenizer, copy_of
 from tests.support import python
 
@@ -58,7 +58,7 @@ def test_only_newlines_part_prompts(tmp_path, newline):
     (path := tmp_path / "prompts.txt").write_bytes(
         newline.join([*prompts, "", " ", "last ", ""]).encode("utf-8-sig")
     )
-    assert read_prompts(path) == [*prompts, "last"]
+    assert numbered_lines(path) == [*enumerate(prompts, 1), (6, "last")]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_only_newlines_part_prompts(tmp_path, newline):
 def test_a_file_without_prompts_is_named(tmp_path, contents, message):
     (path := tmp_path / "prompts.txt").write_bytes(contents)
     with pytest.raises(ValueError, match=f"prompts.txt must .*{message}"):
-        read_prompts(path)
+        numbered_lines(path)
 
 
 def test_mistakes_are_found_before_the_long_part(train, recorded, tmp_path, capsys):

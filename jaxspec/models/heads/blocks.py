@@ -56,6 +56,7 @@ class BlockHead(Head):
     """A block attends to itself, and to a context made of the target's states before its anchor."""
 
     samples_by_default: ClassVar[bool] = True
+    anchor_spacing: ClassVar[int] = 4  # a text's tokens for each block that training reads
 
     @property
     def block(self) -> Block:

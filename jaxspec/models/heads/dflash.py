@@ -66,7 +66,7 @@ class DFlash(BlockHead):
     ) -> Self:
         """The rarest token serves as its mask."""
         config = cls.config_class(
-            target.config.for_head(num_layers=_NEW_LAYERS, qk_norm=True),
+            cls._new_layers(target),
             cls.taps_for(target),
             target.config.num_layers,
             _NEW_BLOCK_SIZE - cls.config_class.from_anchor,
@@ -74,6 +74,10 @@ class DFlash(BlockHead):
             **cls._new_options(target),
         )
         return cls(config, dtype=target.dtype, rngs=rngs)
+
+    @classmethod
+    def _new_layers(cls, target: LanguageModel) -> LlamaConfig:
+        return target.config.for_head(num_layers=_NEW_LAYERS, qk_norm=True)
 
     @property
     def feature_projection(self) -> Linear:
@@ -105,7 +109,7 @@ class DFlash(BlockHead):
         def layout_of(window: int | None, within: Array) -> Layout:
             branches = Branches(jnp.int32(0), jnp.arange(len(within)), within)
             layout = Layout.of(len(within), cache[0].capacity, anchor, None, branches)
-            return layout._replace(window=window and window + within.sum(axis=1))
+            return layout._replace(window=None if window is None else window + within.sum(axis=1))
 
         return self._run_layers(cache, embedded, layout_of)
 

@@ -14,6 +14,7 @@ from jaxspec.models.heads.dflash import DFlash
 from jaxspec.models.heads.dflash_config import DFlashConfig
 from jaxspec.models.heads.markov import MARKOV_TYPES, ConfidenceHead, MarkovHead, MarkovLinked
 from jaxspec.models.language_model import LanguageModel
+from jaxspec.models.llama.config import LlamaConfig
 
 NEW_RANK = 256
 
@@ -65,6 +66,14 @@ class DSpark(MarkovLinked, DFlash):
         head = super().for_target(target, ids_by_frequency, rngs=rngs)
         head.markov_head.start_from(target.embeddings)  # type: ignore[union-attr]
         return head
+
+    @classmethod
+    def _new_layers(cls, target: LanguageModel) -> LlamaConfig:
+        """The first sees only the latest states, at full width, and need not learn to find them."""
+        layers = super()._new_layers(target)
+        return dataclasses.replace(
+            layers, num_kv_heads=layers.num_heads, window=2, sliding_layers=(0,)
+        )
 
     @classmethod
     def _new_options(cls, target: LanguageModel) -> Json:

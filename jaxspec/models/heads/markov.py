@@ -68,16 +68,18 @@ class ConfidenceHead(nnx.Module):
 class MarkovLinked(BlockHead):
     """A block head that may have either of the two."""
 
+    anchor_spacing = 2
     markov_head: MarkovHead | None
     confidence_head: ConfidenceHead | None
 
     @property
     def successors(self) -> Float[Array, "draft_vocab rank"] | None:
-        return self.markov_head and self.markov_head.markov_w2.weight.get_value()
+        return None if self.markov_head is None else self.markov_head.markov_w2.weight.get_value()
 
     def link(self, state: Float[Array, " hidden"], previous: Int[Array, ""], memory: Any) -> Link:
         vector = embedded = None
         if self.markov_head is not None:
             embedded = self.markov_head.markov_w1.embedding[previous]
             vector, memory = self.markov_head(state, embedded, memory)
-        return Link(vector, self.confidence_head and self.confidence_head(state, embedded), memory)
+        confidence = None if self.confidence_head is None else self.confidence_head(state, embedded)
+        return Link(vector, confidence, memory)

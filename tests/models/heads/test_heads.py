@@ -1,7 +1,6 @@
 import dataclasses
 import itertools
 import shutil
-from unittest import mock
 
 import chex
 import jax
@@ -72,8 +71,8 @@ def test_training_sees_the_block_that_drafting_does_and_the_recorded_confidence(
     def force(target, head):
         cache, tables = target.init_cache(len(text)), head.embeddings(target)
         features = target.extend_tapped(cache, text[:-1], 0, taps=head.taps)[1]
-        with mock.patch("jax.random.choice", return_value=jnp.array([len(prompt) - 1, 2])):
-            rows = teacher_force(KEY, head, tables, text, features)
+        wanted = jnp.arange(len(text) - 1) == len(prompt) - 1
+        rows = teacher_force(KEY, head, tables, text, features, wanted)
         states, positions, _, links = jax.tree.map(lambda x: x[:3], rows)
         linked = 0 if links.vector is None else links.vector @ head.successors.T
         return tables.logits(states) + linked, positions, links.confidence

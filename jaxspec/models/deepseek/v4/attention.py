@@ -141,7 +141,7 @@ class DeepseekAttention(Splittable):
         positions, end, size = start + jnp.arange(len(x)), start + num_valid, len(ring.codes)
         slots = jnp.where((positions < end) & (positions >= end - size), positions % size, PADDING)
         with prefer(self.implementation):
-            return write_rows(ring, slots, self._rows(self.kv_proj(x), positions))
+            return write_rows(ring, slots, self._rows(self.kv_proj(x), jnp.asarray(positions)))
 
     def read_blocks(
         self, ring: Rows, x: Float[Array, "n*size hidden"], anchors: Int[Array, " n"]
