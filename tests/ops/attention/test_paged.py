@@ -24,6 +24,7 @@ def seen_by(token, start, mask=None, window=None, length=None):
     seen = [*range(start + token + 1)]
     if mask is not None:
         seen = [*range(start), *(start + np.flatnonzero(mask[token]))]
+    window = window[token] if np.ndim(window) else window
     return [p for p in seen[-(window or 0) :] if length is None or p < length]
 
 
@@ -67,8 +68,16 @@ def test_a_speculative_step_equals_the_definition(implementation, options, start
         ({"count": 2, "page": 64, "pages": 9, "heads": (1, 1)}, 64, {"mask": TREE[3:]}),
         ({"count": 70, "page": 7, "pages": 30, "heads": (3, 1), "width": 24}, 100, {}),
         ({"count": 150, "page": 128, "pages": 2, "heads": (1, 1)}, 0, {"window": 9}),
+        ({}, 150, {"mask": TREE, "window": np.array([1, 140, 2, 70, 3])}),
     ],
-    ids=["split", "split window", "later nodes", "odd prefill", "prefill in a window"],
+    ids=[
+        "split",
+        "split window",
+        "later nodes",
+        "odd prefill",
+        "prefill in a window",
+        "own windows",
+    ],
 )
 def test_other_shapes(implementation, sizes, start, options):
     check(implementation, inputs(**sizes), start, **options)
