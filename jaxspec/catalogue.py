@@ -193,6 +193,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "FP8": functools.partial(_sparse_attention, True),
         "V3.2's cache": functools.partial(_latent_attention, 576, 128, 1),
         "V4's cache": functools.partial(_latent_attention, 512, 64, 2),
+        "V4's window": functools.partial(_latent_attention, 512, 64, 1),
         "separate values, gradient": _attention_gradient,
     },
     "paged_attention": {

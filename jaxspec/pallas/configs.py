@@ -99,12 +99,13 @@ _AMPLE_SHARED_MEMORY = 227 * 1024
 
 
 def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) -> AttentionSize:
-    """Only V4's FP8 rows are small enough to fetch two tiles ahead."""
+    """Only rows of 512 FP8 codes are small enough to fetch two tiles ahead."""
     (_, num_heads, width), itemsize = q.shape, q.dtype.itemsize
     if pool.values is not None:  # a row of keys and one of values take as much as one wider row
         width = value_dim = 2 * pl.next_power_of_2(max(width, value_dim))
     groups = None if pool.scales is None else pool.scales.shape[1]
     small_rows = groups is not None and groups <= 8 and width == value_dim == 512
+    small_rows &= pool.rotary is None
     # V4's rotary channels take the place of a group; others need a tile of their own.
     has_extra_tile = pool.rotary is not None and (groups, pool.rotary.shape[1]) != (7, 64)
     limit, values = shared_memory_limit(architecture), pl.next_power_of_2(value_dim)

@@ -119,7 +119,9 @@ def test_a_row_that_nobody_lists_gets_zero_even_if_it_is_nan(seed):
     q, keys, *rest, indices = random_case(jnp.float32, 0, seed=seed)
     unlisted = ~np.isin(np.arange(ROWS), indices)[:, None]
     actual = _jitted(q, jnp.where(unlisted, np.nan, keys), *rest, indices)
-    chex.assert_trees_all_equal(actual, _jitted(q, keys, *rest, indices))
+    # On a GPU the atomic sums come in any order, so two runs differ in the last bit.
+    chex.assert_trees_all_close(actual, _jitted(q, keys, *rest, indices), rtol=0, atol=1e-6)
+    chex.assert_tree_all_finite(actual)
     assert not np.where(unlisted, actual[0][1], 0).any()
 
 
