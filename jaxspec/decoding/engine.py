@@ -54,6 +54,7 @@ class Engine:
         self.num_groups = 1 if mesh is None else mesh.shape[meshes.BATCH]
         self.pools: Pools = []
         self.slots: Any = None
+        self._has_started_steps = False
         self.compiler = Compiler(has_kernels=self.device.platform == "gpu")
         self.set_capacity(job.capacity)
 
@@ -89,17 +90,12 @@ class Engine:
         """Runs a program. `variant` tells apart its shapes for the same slots and pools."""
         return self.compiler.call(*self._variant(program, variant), self.weights, *arguments)
 
-    def open_slots(self, request: Request, num_slots: int, table_width: int) -> None:
+    def open_slots(self, request: Request, num_slots: int) -> None:
         """Vacant slots are stepped too, so they start as copies of a real request."""
         requests, count = [request] * self.num_groups, self.num_groups * num_slots
         cache, state = self._begin(requests)
         rows = self._rows(requests)._replace(cache=cache, drafter=state)
         self.slots = self.call(programs.gather, rows, np.zeros(count, np.int32))
-        # The steps are compiled alongside the first prompt's program.
-        shapes = (count, table_width), (count,), (self.num_groups, 2)
-        controls = [np.zeros(shape, np.int32) for shape in shapes]
-        arguments = self.weights, self.pools, self.slots, *controls
-        self.compiler.start(*self._variant(programs.advance), *arguments)
 
     def grow(self, num_pages: int) -> None:
         """One layer at a time, so that the old pools and the new are not both held whole."""
@@ -141,9 +137,10 @@ class Engine:
             counts = np.minimum(ends - starts, width)
             chunks = [text[at : at + width + 1] for text, at in zip(texts, starts, strict=True)]
             chunk = np.maximum(pad_rows(chunks, width + 1), 0), starts, counts
-            self.pools, lanes, done = self.call(
-                programs.prefill, self.pools, lanes, tables, *chunk, variant=width
-            )
+            arguments = self.pools, lanes, tables, *chunk
+            self.compiler.start(*self._variant(programs.prefill, width), self.weights, *arguments)
+            self._start_steps(tables.shape[1])
+            self.pools, lanes, done = self.call(programs.prefill, *arguments, variant=width)
             # One chunk runs while the next is launched. With more, Ctrl-C would go unheard.
             jax.block_until_ready(previous)
             previous, starts = done, starts + counts
@@ -203,6 +200,15 @@ class Engine:
 
     def narrow(self, sources: list[int]) -> None:
         self.slots = self.call(programs.gather, self.slots, np.array(sources, np.int32), variant=2)
+
+    def _start_steps(self, table_width: int) -> None:
+        """The steps are traced and compiled while the first prompt's program compiles and runs."""
+        if not self._has_started_steps:
+            self._has_started_steps, count = True, len(self.slots.length)
+            shapes = (count, table_width), (count,), (self.num_groups, 2)
+            controls = [np.zeros(shape, np.int32) for shape in shapes]
+            arguments = self.weights, self.pools, self.slots, *controls
+            self.compiler.start(*self._variant(programs.advance), *arguments)
 
     def _variant(self, program: Any, variant: int = 0) -> tuple[Hashable, Any]:
         """A key for the compiler, and the jitted function."""

@@ -106,7 +106,7 @@ class Loop:
             started, requests = self._clock(), [each and each.request for each in admissions]
             if self.engine.slots is None:
                 first = next(filter(None, requests))
-                self.engine.open_slots(first, self.num_slots, self._tables([]).shape[1])
+                self.engine.open_slots(first, self.num_slots)
             widths = sizing.chunk_widths(self.job, self.engine, requests)
             caches = self.engine.prefill(admissions, self._tables(requests), widths)
             self.engine.seat(admissions, caches)

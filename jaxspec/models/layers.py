@@ -1,5 +1,6 @@
 """Layers that several models share."""
 
+import functools
 import math
 from typing import ClassVar
 
@@ -16,14 +17,20 @@ from jaxspec.ops.norm import rms_norm
 from jaxspec.utils.meshes import MODEL
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _lecun_normal(key: Array, inputs: int, outputs: int, dtype: DTypeLike) -> Array:
+    """Jitted, so that loading traces it once for each shape, and not for each layer."""
+    return nnx.initializers.lecun_normal()(key, (inputs, outputs), dtype).T
+
+
 class Linear(nnx.Module):
     """Its weight is [outputs, inputs], as in checkpoints, and may be `Quantized`."""
 
     def __init__(
         self, inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        self.num_inputs, draw = inputs, nnx.initializers.lecun_normal()
-        self.weight = nnx.Param(draw(rngs.params(), (inputs, outputs), dtype).T)
+        self.num_inputs = inputs
+        self.weight = nnx.Param(_lecun_normal(rngs.params(), inputs, outputs, jnp.dtype(dtype)))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     @property

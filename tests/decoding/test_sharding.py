@@ -2,11 +2,24 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
 
-from tests.checkpoints import with_mtp
+from jaxspec import NGramDrafter, Sampling, generate, models
+from tests.checkpoints import FIXTURES, with_mtp
 from tests.decoding.on_two_hosts import texts
 from tests.support import python
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["triton"], indirect=True)
+def test_the_kernels_lower_to_triton_on_a_mesh(implementation):
+    def run(mesh, implementation):
+        target = models.load(FIXTURES / "llama2", mesh=mesh, implementation=implementation)
+        options = {"max_new_tokens": 4, "sampling": Sampling(0.0), "implementation": implementation}
+        return generate(jax.random.key(0), target, NGramDrafter(2), [1, 3, 1], **options)
+
+    assert run(jax.make_mesh((1,), ("model",)), implementation) == run(None, "xla")
 
 
 @pytest.mark.slow

@@ -259,7 +259,8 @@ PRIMITIVES: dict[str, Rule] = {
     "cumsum": _cumsum,
     "threefry2x32": _call("threefry2x32"),
     "program_id": lambda *, axis: f"program_{axis}",
-    **dict.fromkeys(["stop_gradient", "copy", "multiple_of"], lambda x, **_: x.text),
+    # Inside `shard_map`, `jax.numpy` reshards its constants, which moves nothing.
+    **dict.fromkeys(["stop_gradient", "copy", "multiple_of", "reshard"], lambda x, **_: x.text),
 }
 
 # For 16-bit floats, Triton refuses these or gives float32. They are widened, and rounded once.
