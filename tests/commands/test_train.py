@@ -75,7 +75,10 @@ def test_mistakes_are_found_before_the_long_part(train, recorded, tmp_path, caps
         assert train(*options, **files) == 1
         return capsys.readouterr().err
 
-    assert "KIND must be one of 'eagle3', 'dflash', 'mtp'; got 'medusa'" in error("medusa")
+    assert (
+        "KIND must be one of 'eagle3', 'dflash', 'dflash2', 'dspark', 'mtp'; got 'medusa'"
+        in error("medusa")
+    )
     assert "--texts must be an integer, 1 or more; got 0" in error("mtp", "--texts", 0)
     assert "7 tokens of the prompt 'abcdef'" in error("mtp", "--length", 6, lines=["a", "abcdef"])
     assert "prompts.txt" in error("mtp", out="prompts.txt/heads")

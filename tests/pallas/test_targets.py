@@ -51,23 +51,20 @@ def compiled(request):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "shared_kib", "matrix_instruction"),
     [
-        slow("sm_75", 64, r"fma\.rn\.f32"),  # Triton has no matrix instructions for it
-        slow("sm_80", 163, r"mma\.sync.*f16"),
-        slow("sm_86", 99, r"mma\.sync.*f16"),
-        slow("sm_89", 99, r"mma\.sync.*e4m3"),
+        ("sm_75", 64, r"fma\.rn\.f32"),  # Triton has no matrix instructions for it
+        ("sm_80", 163, r"mma\.sync.*f16"),
+        ("sm_86", 99, r"mma\.sync.*f16"),
+        ("sm_89", 99, r"mma\.sync.*e4m3"),
         ("sm_90", 227, r"wgmma.*e4m3"),
-        slow("sm_100", 227, r"tcgen05\.mma.*f8"),
-        slow("sm_120", 99, r"mma\.sync.*e4m3"),
-        slow("gfx90a", 64, r"v_mfma.*f16"),
-        slow("gfx942", 64, r"v_mfma.*fp8"),
-        slow("gfx950", 160, r"v_mfma.*(f8f6f4|fp8)"),
+        ("sm_100", 227, r"tcgen05\.mma.*f8"),
+        ("sm_120", 99, r"mma\.sync.*e4m3"),
+        ("gfx90a", 64, r"v_mfma.*f16"),
+        ("gfx942", 64, r"v_mfma.*fp8"),
+        ("gfx950", 160, r"v_mfma.*(f8f6f4|fp8)"),
     ],
 )
 def test_every_kernel_compiles_and_fits(compiled, architecture, shared_kib, matrix_instruction):
