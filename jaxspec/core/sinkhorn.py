@@ -11,6 +11,7 @@ def sinkhorn(logits: Float[Array, "N N"], steps: int, epsilon: float) -> Float[A
     def normalise(matrix: Array, axis: int) -> Array:
         return matrix / (matrix.sum(axis, keepdims=True) + epsilon)
 
-    weights = jnp.exp(logits - logits.max(1, keepdims=True))
+    # The gradient of `max` is NaN if XLA computes the logits twice and rounds them differently.
+    weights = jnp.exp(logits - lax.stop_gradient(logits).max(1, keepdims=True))
     first = normalise(weights / weights.sum(1, keepdims=True) + epsilon, 0)
     return lax.fori_loop(1, steps, lambda _, matrix: normalise(normalise(matrix, 1), 0), first)
