@@ -236,7 +236,7 @@ def grow_tree(
 
     selected = jnp.sort(lax.top_k(scores, plan.num_nodes - 1)[1])
     tree = Tree.from_candidates(selected, extended, width, sampled)
-    faulty = has_bad_row(logits)
+    faulty = is_bad_row(logits).any()
     if not sampled:
         return Draft(tokens[selected], tree=tree, faulty=faulty), cache
     rows = jnp.argmax(
@@ -246,9 +246,9 @@ def grow_tree(
     return Draft(tokens[selected], logits, sampling, vocab, tree, faulty), cache
 
 
-def has_bad_row(logits: Float[Array, "rows vocab"]) -> Bool[Array, ""]:
-    """Whether a row holds NaN, +inf or nothing finite."""
-    return ~(jnp.all(logits < math.inf) & jnp.all(jnp.any(logits > -math.inf, axis=1)))
+def is_bad_row(logits: Float[Array, "rows vocab"]) -> Bool[Array, " rows"]:
+    """Whether each row holds NaN, +inf or nothing finite."""
+    return ~(jnp.all(logits < math.inf, axis=1) & jnp.any(logits > -math.inf, axis=1))
 
 
 def _largest(weights: Float[Array, " n"], count: int) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.tree import Tree
 from jaxspec.core.verdict import Status, Verdict
+from jaxspec.decoding.draft_trees import is_bad_row
 from jaxspec.utils import checks
 
 
@@ -26,8 +27,7 @@ def checked_verdict(
     tokens, count, path, status = map(checks.integers, names, verdict, shapes)
 
     path, is_known = path.at[0].set(0), (tokens >= 0) & (tokens < vocab)
-    is_sound = jnp.all(logits < jnp.inf, axis=1) & jnp.any(logits > -jnp.inf, axis=1)
-    is_usable = is_known & is_sound.at[path].get(mode="clip")
+    is_usable = is_known & ~is_bad_row(logits).at[path].get(mode="clip")
     is_child = (path[1:] > 0) & (take(tree.parents, path[1:], fill=PADDING) == path[:-1])
     is_draft = tokens[:-1] == take(jnp.append(PADDING, drafts), path[1:], fill=PADDING)
     follows = is_usable[:-1] & is_child & is_draft & (places[:-1] < count)

@@ -70,19 +70,15 @@ class Checkpoint:
         return self.fetch("config.json", "generation_config.json")
 
     def tensors(self) -> Tensors:
-        """A function to read each tensor, from a single file or from shards."""
+        """A function to read each tensor, from a single file, from shards or from a pickle."""
         whole, index = "model.safetensors", "model.safetensors.index.json"
         folder, shards = self.fetch(whole, index), [whole]
-        places = {} if (folder / whole).is_file() else _read_json(folder / index).get("weight_map")
-        if (
-            not places
-            and not (folder / whole).is_file()
-            and (self.fetch(_PICKLE) / _PICKLE).is_file()
-        ):
-            return _read_pickle(folder / _PICKLE)
-        if places:
-            shards = sorted(set(places.values()))
-            self.fetch(*shards)
+        if not (folder / whole).is_file():
+            if places := _read_json(folder / index).get("weight_map"):
+                shards = sorted(set(places.values()))
+                self.fetch(*shards)
+            elif (self.fetch(_PICKLE) / _PICKLE).is_file():
+                return _read_pickle(folder / _PICKLE)
         paths = [require(folder / shard) for shard in shards]
         return {name: read for path in paths for name, read in _map_tensors(path).items()}
 

@@ -16,7 +16,7 @@ from jaxspec.models.heads.markov import MARKOV_TYPES, ConfidenceHead, MarkovHead
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.llama.config import LlamaConfig
 
-NEW_RANK = 256
+_NEW_RANK = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,4 +77,4 @@ class DSpark(MarkovLinked, DFlash):
 
     @classmethod
     def _new_options(cls, target: LanguageModel) -> Json:
-        return {"markov_rank": min(NEW_RANK, target.config.hidden_size), "markov_head_type": "rnn"}
+        return {"markov_rank": min(_NEW_RANK, target.config.hidden_size), "markov_head_type": "rnn"}
