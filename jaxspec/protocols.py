@@ -200,6 +200,22 @@ class ObservingDrafter(Drafter, Protocol):
         """
 
 
+class GuidedDrafter(Drafter, Protocol):
+    """A drafter that applies the caller's processor too, so that it drafts what may be accepted."""
+
+    def propose(
+        self,
+        key: PRNGKeyArray,
+        state: Any,
+        tokens: Int[Array, " capacity"],
+        length: Int[Array, ""],
+        sampling: Sampling,
+        implementation: Implementation | None = None,
+        guide: "Guide | None" = None,
+    ) -> tuple[Draft, Any]:
+        """A `propose` with a parameter of this name is given a `guide`, if there is a processor."""
+
+
 class RememberingDrafter(Drafter, Protocol):
     """A drafter that learns from finished texts. Its state must not depend on what it holds."""
 
@@ -214,12 +230,41 @@ class Context(NamedTuple):
         tokens: The prompt and the output, then -1.
         length: How many of `tokens` are real.
         prompt_length: How many of them are the prompt.
+        stop_tokens: The tokens that end the sequence, padded with -1.
+        state: That of a `StatefulProcessor` after this text.
     """
 
     tokens: Int[Array, " capacity"]
     length: Int[Array, ""]
     prompt_length: Int[Array, ""]
+    stop_tokens: Int[ArrayLike, " stops"] | tuple[()] = ()
+    state: Any = None
 
 
-# Runs before temperature and filters. As a pytree, it takes new values without recompiling.
+# Runs before temperature and filters.
 Processor = Callable[[Float[Array, " vocab"], Context], Float[Array, " vocab"]]
+
+
+class StatefulProcessor(Protocol):
+    """A processor with a state, which each draft inherits from the token before it."""
+
+    def init(self, prompt: Context) -> Any:
+        """The state before any output, as a pytree of arrays."""
+
+    def advance(self, state: Any, token: Int[Array, ""]) -> Any:
+        """The state after a token, which may be a draft that the processor has banned."""
+
+    def __call__(self, logits: Float[Array, " vocab"], context: Context) -> Float[Array, " vocab"]:
+        """Finds the state in `context.state`."""
+
+
+class Guide(Protocol):
+    """The caller's processor, at some point in the text."""
+
+    def process(
+        self, logits: Float[Array, " draft_vocab"], vocab: Int[Array, " draft_vocab"] | None = None
+    ) -> Float[Array, " draft_vocab"]:
+        """A drafter's logits for the next token; `vocab` is as in a `Draft`."""
+
+    def after(self, token: Int[Array, ""]) -> "Guide":
+        """The guide one token further on."""

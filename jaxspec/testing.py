@@ -9,12 +9,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.decoding.generate import generate
 from jaxspec.decoding.inputs import Prompt
 from jaxspec.decoding.limits import check_model, check_prompt
+from jaxspec.decoding.processing import as_pytree, process, state_after
 from jaxspec.ops.sampling.api import probabilities
-from jaxspec.protocols import Drafter, Model
+from jaxspec.protocols import Context, Drafter, Model, Processor
 from jaxspec.utils import checks
 
 _SIZE, _PIECE, _LONGEST = 16, 4, 2048
@@ -83,6 +85,7 @@ def assert_matches_distribution(
     prompt: Prompt,
     *,
     sampling: Sampling = Sampling(),
+    processor: Processor | None = None,
     num_tokens: int = 4,
     num_samples: int = 2000,
     **options: Any,
@@ -97,13 +100,16 @@ def assert_matches_distribution(
         drafter: Is verified as `generate` would.
         prompt: Token ids.
         sampling: Temperature and filters.
+        processor: Changes the reference too.
         num_tokens: Generated in each sample.
         num_samples: Their logits must fit in memory together.
         **options: For `generate`, such as `method`.
     """
     count = checks.count("num_samples", num_samples, 1)
-    texts = _texts(target, drafter, prompt, count, num_tokens, sampling=sampling, **options)
-    probs = np.asarray(_probs_along(target, texts, num_tokens, sampling), np.float64)
+    options |= {"sampling": sampling, "processor": processor}
+    texts = _texts(target, drafter, prompt, count, num_tokens, **options)
+    rows = _processed(processor, _all_at_once(target, texts)[:, -num_tokens - 1 : -1], texts)
+    probs = np.asarray(_probabilities(rows, sampling), np.float64)
     tokens = texts[:, -num_tokens:, None]
     own, ids = np.take_along_axis(probs, tokens, axis=2), np.arange(target.vocab_size)
     jitter = np.random.default_rng(0).random(own.shape[:2])
@@ -137,7 +143,8 @@ def assert_greedy_matches_plain(
         The places of near-ties, where another token won by at most `atol`, as rounding allows.
     """
     (text,) = _texts(target, drafter, prompt, 1, num_tokens, sampling=Sampling(0.0), **options)
-    rows = np.asarray(_one_by_one(target, text)[-num_tokens - 1 : -1], np.float32)
+    logits = _one_by_one(target, text)[None, -num_tokens - 1 : -1]
+    rows = np.asarray(_processed(options.get("processor"), logits, text[None])[0], np.float32)
     tokens, best = text[-num_tokens:], rows.argmax(axis=1)
     gaps = rows.max(axis=1) - rows[np.arange(num_tokens), tokens]
     for place in np.flatnonzero(~(gaps <= atol)):
@@ -171,15 +178,30 @@ def _extend(
     return model.extend(cache, tokens, start, num_valid=valid, last_only=last_only)
 
 
-@jax.jit(static_argnums=2)
-def _probs_along(
-    model: Model, texts: Array, size: int, sampling: Sampling
+def _processed(
+    processor: Processor | None, logits: Float[Array, "texts size vocab"], texts: np.ndarray
 ) -> Float[Array, "texts size vocab"]:
-    def along(text: Array) -> Array:
-        logits, _ = model.extend(model.init_cache(len(text)), text, 0)
-        return jax.vmap(probabilities, (0, None))(logits[-size - 1 : -1], sampling)
+    """The logits are for each text's last tokens. Each state is made afresh from the prompt."""
+    if processor is None:
+        return logits
+    processor, places = as_pytree(processor), jnp.arange(texts.shape[1], dtype=jnp.int32)
+    lengths = places[-logits.shape[1] :]
 
-    return jax.vmap(along)(texts)
+    def one(processor: Processor, row: Array, text: Array, length: Array) -> Array:
+        tokens = jnp.where(places < length, text, PADDING)
+        context = Context(tokens, length, lengths[0], jnp.full(1, PADDING))
+        return process(processor, row, context._replace(state=state_after(processor, context)))
+
+    along = jax.vmap(jax.vmap(one, (None, 0, None, 0)), (None, 0, 0, None))
+    return jax.jit(along)(processor, logits.astype(jnp.float32), texts, lengths)
+
+
+_probabilities = jax.jit(jax.vmap(jax.vmap(probabilities, (0, None)), (0, None)))
+
+
+@jax.jit
+def _all_at_once(model: Model, texts: Array) -> Float[Array, "texts T vocab"]:
+    return jax.vmap(lambda text: model.extend(model.init_cache(len(text)), text, 0)[0])(texts)
 
 
 @jax.jit

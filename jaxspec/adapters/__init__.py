@@ -6,6 +6,7 @@ An NNX module is a pytree, so it is either the weights or, if it is callable, th
 
 from jaxspec.adapters.attention import cached, recomputing
 from jaxspec.adapters.drafters import drafter
+from jaxspec.adapters.hidden_states import with_embeddings
 from jaxspec.adapters.recurrence import recurrent
 
-__all__ = ["cached", "drafter", "recomputing", "recurrent"]
+__all__ = ["cached", "drafter", "recomputing", "recurrent", "with_embeddings"]

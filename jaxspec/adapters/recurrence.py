@@ -11,25 +11,26 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxspec.adapters.binding import bind
+from jaxspec.adapters.hidden_states import Tapping, sizes_of, split_results
 from jaxspec.core.extent import Extent
-from jaxspec.protocols import Model
 from jaxspec.utils import checks
 
 _STATIC = {"static": True}
 
 
 def recurrent(
-    step: Callable[..., tuple[Array, Any]],
+    step: Callable[..., tuple[Any, ...]],
     init_state: Callable[..., Any],
     *weights: Any,
     max_rollback: int = 16,
     max_length: int | None = None,
     stop_tokens: Sequence[int] = (),
-) -> Model:
+) -> Any:
     """For a model that reads one token at a time into a state, such as an RNN or Mamba.
 
     Args:
-        step: From the weights, a state and one token to `logits[vocab]` and the next state.
+        step: From the weights, a state and one token to `logits[vocab]` and the next state,
+            and perhaps the hidden states, as for `cached`.
         init_state: From the weights to the state before any token, a pytree of arrays.
         *weights: Pytrees of arrays.
         max_rollback: The most drafts in a step. A sequence keeps that many states, and one more.
@@ -42,47 +43,55 @@ def recurrent(
         Array([2, 5], dtype=int32)
     """
 
-    def trial(step: Any, init_state: Any) -> Array:
-        logits, after = step(before := jax.tree.map(jnp.asarray, init_state()), jnp.int32(0))
+    sizes: dict[str, Any] = {}
+
+    def trial(step: Any, init_state: Any) -> None:
+        before = jax.tree.map(jnp.asarray, init_state())
+        logits, after, hidden = split_results(step(before, jnp.int32(0)), 2)
         if (got := _types(after)) != (expected := _types(before)):
             raise ValueError(f"step must give a state like init_state's, {expected}; got {got}")
-        return checks.floats("the model's logits for one token", logits, ("vocab",))
+        logits = checks.floats("the model's logits for one token", logits, ("vocab",))
+        sizes.update(vocab_size=len(logits), hidden_sizes=sizes_of(hidden))
 
     functions = bind(step, weights), bind(init_state, weights)
+    jax.eval_shape(trial, *functions)
     return _Recurrent(
         *functions,
         checks.count("max_rollback", max_rollback, 0),
         None if max_length is None else checks.count("max_length", max_length, 1),
         tuple(stop_tokens),
-        jax.eval_shape(trial, *functions).size,
+        **sizes,
     )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Recurrent:
+class _Recurrent(Tapping):
     """Its cache is a ring of the states after each of the latest tokens."""
 
-    step: Callable[[Any, Array], tuple[Array, Any]]
+    step: Callable[[Any, Array], tuple[Any, ...]]
     init_state: Callable[[], Any]
     max_rollback: int = dataclasses.field(metadata=_STATIC)
     max_length: int | None = dataclasses.field(metadata=_STATIC)
     stop_tokens: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     vocab_size: int = dataclasses.field(metadata=_STATIC)
+    hidden_sizes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
 
     def init_cache(self, capacity: int) -> tuple[Any, Extent]:
         ring = jax.tree.map(lambda x: lax.broadcast(x, (self.max_rollback + 1,)), self.init_state())
         return ring, Extent.empty()
 
-    def extend(
+    def extend_tapped(
         self,
         cache: tuple[Any, Extent],
         tokens: Int[Array, " T"],
         start: Int[ArrayLike, ""],
         *,
+        taps: tuple[int, ...],
         num_valid: Int[ArrayLike, ""] | None = None,
         last_only: bool = False,
-    ) -> tuple[Float[Array, "rows vocab"], Any]:
+    ) -> tuple[Float[Array, "rows vocab"], list[Array], Any]:
+        self.check_taps(taps)
         (ring, extent), size = cache, self.max_rollback + 1
         span, extent = extent.extend(
             start, len(tokens), num_valid, capacity=self.max_length, max_rollback=self.max_rollback
@@ -90,12 +99,12 @@ class _Recurrent:
 
         def read(carry: Any, token: tuple[Array, Array, Array]) -> Any:
             (state, ring, last), (token_id, position, refused) = carry, token
-            logits, state = self.step(state, token_id)
+            logits, state, hidden = split_results(self.step(state, token_id), 2)
             logits, is_valid = jnp.where(refused, jnp.nan, logits), position < span.end
             place = jnp.where(is_valid, position % size, size)
             ring = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), ring, state)
             last = jnp.where(is_valid | refused, logits, last)
-            return (state, ring, last), None if last_only else logits
+            return (state, ring, last), (None if last_only else logits, [hidden[i] for i in taps])
 
         def before_start(initial: ArrayLike, states: Array) -> Array:
             return jnp.where(span.start == 0, initial, states[(span.start - 1) % size])
@@ -104,8 +113,8 @@ class _Recurrent:
         ids = jnp.asarray(tokens, jnp.int32).clip(0, self.vocab_size - 1)
         last = jnp.zeros_like(jax.eval_shape(self.step, state, ids[0])[0])
         inputs = ids, span.start + jnp.arange(len(ids)), span.refused
-        (_, ring, last), logits = lax.scan(read, (state, ring, last), inputs)
-        return last[None] if last_only else logits, (ring, extent)
+        (_, ring, last), (logits, hidden) = lax.scan(read, (state, ring, last), inputs)
+        return last[None] if last_only else logits, hidden, (ring, extent)
 
 
 def _types(state: Any) -> Any:

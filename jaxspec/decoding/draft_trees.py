@@ -18,7 +18,7 @@ from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
 from jaxspec.dispatch import Implementation
 from jaxspec.ops.sampling.api import probabilities, sample
-from jaxspec.protocols import Branches, Draft
+from jaxspec.protocols import Branches, Context, Draft
 from jaxspec.utils import checks
 from jaxspec.utils.vmap import batch_max
 
@@ -38,6 +38,27 @@ class Prediction(NamedTuple):
 # Reads tokens, given their parents' features, the cache, how many drafts that already holds,
 # and for a tree their `Branches`.
 Advance = Callable[[Array, Any, Any, Array, Branches | None], Prediction]
+
+
+def guided(
+    guide: Any, root: Prediction, advance: Advance, vocab: Int[Array, " draft_vocab"] | None
+) -> tuple[Prediction, Advance]:
+    """Processes each node's logits. Its children inherit its context with its features."""
+
+    def processed(predicted: Prediction, contexts: Context) -> Prediction:
+        logits = jax.vmap(lambda text, row: guide.at(text).process(row, vocab))(
+            contexts, predicted.logits
+        )
+        return predicted._replace(logits=logits, features=(predicted.features, contexts))
+
+    def advance_both(drafts: Array, inherited: Any, *rest: Any) -> Prediction:
+        features, contexts = inherited
+        contexts = jax.vmap(lambda text, token: guide.at(text).after(token).context)(
+            contexts, drafts
+        )
+        return processed(advance(drafts, features, *rest), contexts)
+
+    return processed(root, jax.tree.map(lambda x: x[None], guide.context)), advance_both
 
 
 @dataclasses.dataclass(frozen=True)

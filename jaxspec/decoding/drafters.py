@@ -11,12 +11,19 @@ from jaxtyping import Int, PRNGKeyArray
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
-from jaxspec.decoding.draft_trees import Advance, Prediction, TreePlan, grow_chain, grow_tree
+from jaxspec.decoding.draft_trees import (
+    Advance,
+    Prediction,
+    TreePlan,
+    grow_chain,
+    grow_tree,
+    guided,
+)
 from jaxspec.decoding.lengths import check_num_drafts, is_auto
 from jaxspec.decoding.limits import check_model, check_rollback, check_trees, fitting_capacity
 from jaxspec.decoding.prefill import prefill
 from jaxspec.dispatch import Implementation
-from jaxspec.protocols import Branches, Draft, Drafter
+from jaxspec.protocols import Branches, Draft, Drafter, Guide
 from jaxspec.utils import checks
 
 _STATIC = {"static": True}
@@ -69,8 +76,11 @@ class StepwiseDrafter:
         length: Int[Array, ""],
         sampling: Sampling,
         implementation: Implementation | None,
+        guide: Guide | None,
         vocab: Int[Array, " draft_vocab"] | None = None,
     ) -> tuple[Draft, Any]:
+        if guide is not None:
+            root, advance = guided(guide, root, advance, vocab)
         if self.tree is not None:
             key = jax.random.fold_in(key, length)
             return grow_tree(key, root, advance, self.tree, sampling, vocab)
@@ -109,6 +119,7 @@ class ModelDrafter(StepwiseDrafter):
         length: Int[Array, ""],
         sampling: Sampling,
         implementation: Implementation | None = None,
+        guide: Guide | None = None,
     ) -> tuple[Draft, Any]:
         def advance(
             drafts: Array, _: None, cache: Any, num_cached: Array, branches: Branches | None
@@ -126,7 +137,7 @@ class ModelDrafter(StepwiseDrafter):
             state, unseen, start, num_valid=length - start, last_only=True
         )
         root = Prediction(logits, None, cache)
-        draft, cache = self.grow(key, root, advance, length, sampling, implementation)
+        draft, cache = self.grow(key, root, advance, length, sampling, implementation, guide)
         if self.model.max_length is not None:  # it may hold fewer tokens than the target
             tree = draft.tree or Tree.chain(self.num_drafts + 1)
             fits = tree.positions(length - 1)[1:] <= self.model.max_length

@@ -15,6 +15,7 @@ from jaxspec.core.indexing import PADDING
 from jaxspec.decoding import programs
 from jaxspec.decoding.compilation import Compiler
 from jaxspec.decoding.inputs import Job, pad_rows
+from jaxspec.decoding.processing import has_state
 from jaxspec.decoding.programs import Caches, Plan, Pools
 from jaxspec.decoding.request import Request
 from jaxspec.decoding.scheduler import Admission
@@ -23,6 +24,7 @@ from jaxspec.ops.attention.paged_cache import is_paged
 from jaxspec.utils import meshes
 
 _CATCH_UP_CHUNK = 16
+_FOR_PROMPTS = programs.begin, programs.prefill, programs.restore, programs.copy_page
 
 
 class Engine:
@@ -61,8 +63,10 @@ class Engine:
     def set_capacity(self, capacity: int) -> None:
         """Before any program has run."""
         self.plan = self.plan._replace(capacity=capacity)
-        rows = self._rows(self.job.requests[:1] * self.num_groups)
-        pools, caches, drafts = programs.describe(self.plan).eval_shape(self.weights, rows)
+        leaves, structure = jax.tree.flatten(self.job.ready_processors(capacity))
+        self.processor = jax.tree.unflatten(structure, _placed(leaves, self.plan.mesh))
+        rows = self._rows(self.job.requests[:1] * self.num_groups)._replace(processor=None)
+        pools, caches, drafts = programs.describe(self.plan).eval_shape((self.weights, None), rows)
         self.page_shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), pools)
         self.slot_bytes = bytes_of(caches) // self.num_groups
         self.slot_shapes = [(x.shape, x.dtype) for x in jax.tree.leaves(caches)]
@@ -88,13 +92,12 @@ class Engine:
 
     def call(self, program: Any, *arguments: Any, variant: int = 0) -> Any:
         """Runs a program. `variant` tells apart its shapes for the same slots and pools."""
-        return self.compiler.call(*self._variant(program, variant), self.weights, *arguments)
+        return self.compiler.call(*self._variant(program, variant), *arguments)
 
     def open_slots(self, request: Request, num_slots: int) -> None:
         """Vacant slots are stepped too, so they start as copies of a real request."""
         requests, count = [request] * self.num_groups, self.num_groups * num_slots
-        cache, state = self._begin(requests)
-        rows = self._rows(requests)._replace(cache=cache, drafter=state)
+        rows = self._whole_rows(requests, self._begin(requests))
         self.slots = self.call(programs.gather, rows, np.zeros(count, np.int32))
 
     def grow(self, num_pages: int) -> None:
@@ -138,7 +141,7 @@ class Engine:
             chunks = [text[at : at + width + 1] for text, at in zip(texts, starts, strict=True)]
             chunk = np.maximum(pad_rows(chunks, width + 1), 0), starts, counts
             arguments = self.pools, lanes, tables, *chunk
-            self.compiler.start(*self._variant(programs.prefill, width), self.weights, *arguments)
+            self.compiler.start(*self._variant(programs.prefill, width), *arguments)
             self._start_steps(tables.shape[1])
             self.pools, lanes, done = self.call(programs.prefill, *arguments, variant=width)
             # One chunk runs while the next is launched. With more, Ctrl-C would go unheard.
@@ -153,7 +156,7 @@ class Engine:
             if each is not None and each.request.drafter is not None:
                 state = self._restore(jax.tree.map(jnp.copy, state), each.request.drafter, group, 1)
                 each.request.drafter = None
-        rows = self._rows(_fill_gaps(admissions))._replace(cache=cache, drafter=state)
+        rows = self._whole_rows(_fill_gaps(admissions), (cache, state))
         places = np.array([each.slot if each else PADDING for each in admissions], np.int32)
         self.slots = self.call(programs.seat, self.slots, rows, places)
 
@@ -207,15 +210,17 @@ class Engine:
             self._has_started_steps, count = True, len(self.slots.length)
             shapes = (count, table_width), (count,), (self.num_groups, 2)
             controls = [np.zeros(shape, np.int32) for shape in shapes]
-            arguments = self.weights, self.pools, self.slots, *controls
+            arguments = self.pools, self.slots, *controls
             self.compiler.start(*self._variant(programs.advance), *arguments)
 
-    def _variant(self, program: Any, variant: int = 0) -> tuple[Hashable, Any]:
-        """A key for the compiler, and the jitted function."""
+    def _variant(self, program: Any, variant: int = 0) -> tuple[Hashable, Any, Any]:
+        """A key for the compiler, the jitted function, and its first argument."""
         width = 0 if self.slots is None else len(self.slots.length)
         count = self.num_drafts if program is programs.advance else None
         key = program, variant, width, self.num_pages, count
-        return key, program(self.plan._replace(num_drafts=count))
+        # Reading a prompt needs no processor, and so is compiled once for all of them.
+        shared = self.weights, None if program in _FOR_PROMPTS else self.processor
+        return key, program(self.plan._replace(num_drafts=count)), shared
 
     def _begin(self, requests: Sequence[Request]) -> Caches:
         rows = self._rows(requests)
@@ -228,6 +233,12 @@ class Engine:
         # A hollow cache notes its capacity, which may have been another when it was saved.
         saved = jax.tree.unflatten(jax.tree.structure(lanes), jax.tree.leaves(saved))
         return self.call(programs.restore, lanes, saved, chosen, variant=variant)
+
+    def _whole_rows(self, requests: Sequence[Request], caches: Caches) -> State:
+        rows = self._rows(requests)
+        if has_state(self.processor) or has_state(rows.processor):
+            rows = rows._replace(processor_state=self.call(programs.replay, rows))
+        return rows._replace(cache=caches[0], drafter=caches[1])
 
     def _rows(self, requests: Sequence[Request]) -> Any:
         """The requests as a batched `State` without caches, whose keys are raw."""

@@ -14,7 +14,7 @@ from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.decoding.lengths import is_auto, lengths_for, with_length
 from jaxspec.decoding.limits import check_capacity, check_model, check_prompt, fitting_capacity
-from jaxspec.decoding.processing import as_pytree, only_if
+from jaxspec.decoding.prompt_processors import alike, converted, is_list
 from jaxspec.decoding.request import Request, Settings
 from jaxspec.ops.sampling.api import scalar_sampling
 from jaxspec.protocols import Drafter, Model, Processor
@@ -33,6 +33,7 @@ class Job(NamedTuple):
         capacity: Room for any of the texts.
         is_rounded: Whether that was left to us, and may as well be larger.
         lengths: The numbers of drafts to choose among, if any. `drafter` has the last of them.
+        processor: As it was given: one for all the prompts, or a list with one for each.
     """
 
     target: Model
@@ -43,10 +44,21 @@ class Job(NamedTuple):
     is_rounded: bool
     key_impl: Any
     lengths: tuple[int, ...] = ()
+    processor: Any = None
 
     @property
     def models(self) -> list[Any]:
         return [self.target, getattr(self.drafter, "model", None)]
+
+    def ready_processors(self, capacity: int) -> Processor | None:
+        """Gives each request its own processor, or else returns the one that they share."""
+        sizes = self.target.vocab_size, capacity, len(self.requests[0].settings.stop_tokens)
+        if not is_list(self.processor):
+            return None if self.processor is None else converted(self.processor, *sizes)
+        each, n = alike(self.processor, *sizes), len(self.requests) // len(self.processor)
+        for request in self.requests:
+            request.settings = request.settings._replace(processor=each[request.index // n])
+        return None
 
 
 def make_job(
@@ -89,14 +101,15 @@ def make_job(
     shared = zip(
         _stop_rows(stop_tokens, target, size, single),
         _samplings(sampling, size),
-        _processors(processor, size),
         strict=True,
     )
     for number, (row, budget, own) in enumerate(zip(rows, budgets, shared, strict=True)):
         limits = min(budget, capacity), min(len(row) + budget, capacity)
         for index in range(number * n, (number + 1) * n):
             job.requests.append(Request(index, row, *limits, Settings(words[index], *own)))
-    return job._replace(capacity=capacity)
+    if is_list(processor):
+        processor = _each("processor", processor, size, True)
+    return job._replace(capacity=capacity, processor=processor)
 
 
 def round_prompt(length: int) -> int:
@@ -146,25 +159,6 @@ def _samplings(sampling: Any, size: int) -> list[Sampling]:
         return _unstack(jax.device_get(sampling.broadcast((size,))), size)
     each = _each("sampling", sampling, size, isinstance(sampling, Sequence))
     return jax.device_get([scalar_sampling("sampling", one) for one in each])
-
-
-def _processors(processor: Any, size: int) -> list[Processor | None]:
-    if processor is None:
-        return [None] * size
-    if not isinstance(processor, Sequence) or callable(processor):
-        return [jax.tree.map(np.asarray, as_pytree(processor))] * size
-    each = [
-        None if one is None else as_pytree(one) for one in _each("processor", processor, size, True)
-    ]
-    given = [one for one in each if one is not None]
-    if len(set(map(jax.tree.structure, given))) > 1:
-        raise ValueError(
-            "a list of processors has one for each prompt, and they may differ only in their "
-            "values; use jaxspec.processors.chain to apply several"
-        )
-    if 0 < len(given) < size:
-        each = [only_if(one is not None, given[0] if one is None else one) for one in each]
-    return _unstack(jax.tree.map(lambda *values: np.stack(values), *each), size)
 
 
 def _unstack[T](batch: T, size: int) -> list[T]:

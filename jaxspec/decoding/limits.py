@@ -59,7 +59,7 @@ def check_trees(role: str, model: Model) -> TreeModel:
     if not hasattr(model, "compact"):
         raise ValueError(
             f"the {role}, a {type(model).__name__}, cannot read trees; "
-            "draft a chain, or see jaxspec.protocols.TreeModel"
+            "draft a chain, or see an adapter's `trees` and jaxspec.protocols.TreeModel"
         )
     return cast(TreeModel, model)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 from jaxtyping import Int
 
 from jaxspec.protocols import Model
@@ -14,7 +15,7 @@ CHUNK = 512
 
 
 def read(
-    model: Any, observer: Any, cache: Any, tokens: Array, start: Array, **options: Any
+    model: Any, observer: Any, cache: Any, tokens: Array, start: ArrayLike, **options: Any
 ) -> tuple[Array, list[Array] | None, Any]:
     """`model.extend`, and the hidden states too if the `observer` is an `ObservingDrafter`."""
     if not hasattr(observer, "taps"):

@@ -19,10 +19,12 @@ from jaxtyping import Bool, Int
 from jaxspec.decoding.drafters import Resting, or_no_drafter
 from jaxspec.decoding.lengths import with_length
 from jaxspec.decoding.prefill import read_chunk
+from jaxspec.decoding.processing import state_after
 from jaxspec.decoding.state import Finish, Info, State
 from jaxspec.decoding.step import decode_step
 from jaxspec.dispatch import prefer
 from jaxspec.ops.attention.paged_cache import PagedCache, is_paged
+from jaxspec.protocols import Processor
 from jaxspec.utils import meshes
 
 # The most steps in one run of the device's loop.
@@ -33,6 +35,7 @@ MOST_STEPS = 64
 COMPILER_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
 
 Pools = list[dict[str, Any]]
+Shared = tuple[list[Array], Processor | None]
 Caches = tuple[Any, Any]  # the target's cache, and the drafter's state
 
 
@@ -56,20 +59,25 @@ def count_pages_in(pools: Pools) -> int:
 
 
 def program(*donated: int) -> Callable[[Callable[..., Any]], Any]:
-    """Compiles `function(models, *arguments)`, which takes one group's part of each argument."""
+    """Compiles `function(models, *arguments)`, which takes one group's part of each argument.
+
+    The compiled function first takes the weights and a shared processor, as a pair.
+    """
 
     def decorate(function: Callable[..., Any]) -> Any:
         @functools.lru_cache(64)
         def for_plan(plan: Plan) -> Any:
-            def on_group(weights: list[Array], *arguments: Any) -> Any:
+            def on_group(shared: Shared, *arguments: Any) -> Any:
+                weights, processor = shared
                 target, drafter = jax.tree.unflatten(plan.structure, weights)
                 if (count := plan.num_drafts) is not None:
                     drafter = with_length(drafter, count) if count else Resting(drafter)
                 with prefer(dict(plan.options).get("implementation")):
-                    return function(Models(target, or_no_drafter(drafter), plan), *arguments)
+                    models = Models(target, or_no_drafter(drafter), processor, plan)
+                    return function(models, *arguments)
 
-            def run(weights: list[Array], *arguments: Any) -> Any:
-                return meshes.over_batch(on_group, plan.mesh, weights)(*arguments)
+            def run(shared: Shared, *arguments: Any) -> Any:
+                return meshes.over_batch(on_group, plan.mesh, shared)(*arguments)
 
             run.__name__ = function.__name__
             return jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS)
@@ -82,7 +90,11 @@ def program(*donated: int) -> Callable[[Callable[..., Any]], Any]:
 class Models(NamedTuple):
     target: Any
     drafter: Any
+    processor: Processor | None
     plan: Plan
+
+    def processor_of(self, slot: State) -> Processor | None:
+        return slot.processor if self.processor is None else self.processor
 
     def empty_caches(self, tokens: Int[Array, " capacity"], length: Int[Array, ""]) -> Caches:
         """The caches that can be paged have a table, of no pages. Another drafter's are its own."""
@@ -105,8 +117,9 @@ class Models(NamedTuple):
 
         def one(slot: State, table: Array, *rest: Any) -> Any:
             key = jax.random.wrap_key_data(slot.key, impl=self.plan.key_impl)
-            state, result = function(attach(slot, pools, table)._replace(key=key), *rest)
-            return *detach(state._replace(key=slot.key)), result
+            state = attach(slot, pools, table)._replace(key=key, processor=self.processor_of(slot))
+            state, result = function(state, *rest)
+            return *detach(state._replace(key=slot.key, processor=slot.processor)), result
 
         return jax.vmap(one, out_axes=(None, 0, 0))(slots, tables, *rest)
 
@@ -148,6 +161,12 @@ def describe(models: Models, slots: State) -> tuple[Pools, Caches, Array | None]
 @program()
 def begin(models: Models, tokens: Int[Array, "lanes capacity"], lengths: Array) -> Caches:
     return jax.vmap(lambda *text: detach(models.empty_caches(*text))[1])(tokens, lengths)
+
+
+@program()
+def replay(models: Models, lanes: State) -> Any:
+    """The processor's state after each text, which has output if it was set aside."""
+    return jax.vmap(lambda lane: state_after(models.processor_of(lane), lane.context))(lanes)
 
 
 @program(1)

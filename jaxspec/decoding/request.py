@@ -61,7 +61,7 @@ class Settings(NamedTuple):
     key: UInt32[np.ndarray, " words"]
     stop_tokens: Int[np.ndarray, " stops"]
     sampling: Sampling
-    processor: Processor | None
+    processor: Processor | None = None
 
 
 @dataclasses.dataclass(eq=False)

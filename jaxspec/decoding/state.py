@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.protocols import Processor
+from jaxspec.protocols import Context, Processor
 
 
 class Finish(enum.IntEnum):
@@ -38,6 +38,7 @@ class State(NamedTuple):
         finish: A `Finish` value.
         cache: The target's cache.
         drafter: The drafter's state.
+        processor_state: That of a `StatefulProcessor`, after all of `tokens`.
     """
 
     key: PRNGKeyArray
@@ -51,6 +52,14 @@ class State(NamedTuple):
     finish: Int[Array, "*batch"]
     cache: Any
     drafter: Any
+    processor_state: Any = None
+
+    @property
+    def context(self) -> Context:
+        """The text, as a processor is shown it."""
+        length = self.length.clip(1, self.tokens.shape[-1])
+        text = self.tokens, length, self.prompt_length, self.stop_tokens
+        return Context(*text, self.processor_state)
 
 
 class Info(NamedTuple):

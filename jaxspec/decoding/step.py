@@ -1,5 +1,6 @@
 """Speculative decoding of one sequence: draft, read, verify, commit."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, cast
 
@@ -28,7 +29,7 @@ from jaxspec.decoding.limits import (
 )
 from jaxspec.decoding.own_rules import checked_verdict
 from jaxspec.decoding.prefill import prefill, read
-from jaxspec.decoding.processing import as_pytree, process_nodes
+from jaxspec.decoding.processing import Cursor, as_pytree, process_nodes, state_after
 from jaxspec.decoding.state import Finish, Info, State
 from jaxspec.dispatch import Implementation, prefer
 from jaxspec.ops.sampling.api import probabilities, scalar_sampling
@@ -36,7 +37,6 @@ from jaxspec.ops.verification.api import check_tree, verify
 from jaxspec.protocols import (
     AcceptanceRule,
     Branches,
-    Context,
     Draft,
     Drafter,
     Model,
@@ -106,7 +106,7 @@ def init(
         cache, drafter_state = prefill(
             target, target.init_cache(capacity), *readable, drafter, observed
         )
-    return State(
+    state = State(
         key=checks.key(key),
         tokens=jnp.pad(
             jnp.where(real, prompt, PADDING), (0, capacity - len(prompt)), constant_values=PADDING
@@ -116,7 +116,7 @@ def init(
         budget=budget,
         stop_tokens=checks.integers("stop_tokens", stop_tokens, ("stops",)),
         sampling=scalar_sampling("sampling", sampling),
-        processor=None if processor is None else as_pytree(processor),
+        processor=None if processor is None else jax.tree.map(jnp.asarray, as_pytree(processor)),
         finish=_first_reason(
             {
                 Finish.BAD_PROMPT: bad_prompt,
@@ -127,6 +127,7 @@ def init(
         cache=cache,
         drafter=drafter_state,
     )
+    return state._replace(processor_state=state_after(state.processor, state.context))
 
 
 def decode_step(
@@ -181,15 +182,20 @@ def propose(
 ) -> tuple[State, Draft]:
     """Asks for a draft, checks it, and drops the nodes that the target must not read."""
     length = _length(state)
-    key = _step_keys(state, method)[0]
-    draft, drafter_state = or_no_drafter(drafter).propose(
-        key, state.drafter, state.tokens, length, state.sampling, implementation
+    key, drafter, options = _step_keys(state, method)[0], or_no_drafter(drafter), {}
+    if state.processor is not None and "guide" in inspect.signature(drafter.propose).parameters:
+        options["guide"] = Cursor(state.processor, state.context, target.vocab_size)
+    draft, drafter_state = drafter.propose(
+        key, state.drafter, state.tokens, length, state.sampling, implementation, **options
     )
     tokens = checks.integers("the drafter's tokens", draft.tokens, ("K",))
     check_rollback("target", target, len(tokens))
     if check_tree(draft.tree, len(tokens) + 1) is not None:
         check_trees("target", target)
-        tokens = jnp.where(jnp.arange(len(tokens)) < len(state.tokens) - length, tokens, PADDING)
+        room = len(state.tokens) - length
+        if has_unknown_limit(target):
+            room = jnp.minimum(room, state.budget - 1)
+        tokens = jnp.where(jnp.arange(len(tokens)) < room, tokens, PADDING)
     return state._replace(drafter=drafter_state), draft._replace(tokens=tokens)
 
 
@@ -217,9 +223,8 @@ def judge(
 ) -> tuple[Verdict, Float[Array, "K+1 vocab"]]:
     """Applies the processor and verifies. Also gives the processed logits."""
     if state.processor is not None:
-        committed = Context(state.tokens, _length(state), state.prompt_length)
         nodes = _nodes(target, state, draft)
-        logits = process_nodes(state.processor, logits, nodes, _tree(draft), committed)
+        logits = process_nodes(state.processor, logits, nodes, _tree(draft), state.context)
     if callable(method):
         if lossy is not None:
             raise ValueError(f"lossy must be None with your own method; got {lossy}")
@@ -260,6 +265,7 @@ def _accept(
         path = jnp.where(running, verdict.path, PADDING)
         state = state._replace(cache=cast(TreeModel, target).compact(state.cache, start, path))
     state, info = _commit(state, verdict, _count_drafts(draft.tokens, _tree(draft)))
+    state = state._replace(processor_state=state_after(state.processor, state.context, start + 1))
     if draft.faulty is not None:
         fault = jnp.where(running & draft.faulty, Status.BAD_DRAFT_PROBABILITY.value, 0)
         info = info._replace(status=info.status | fault)

@@ -1,7 +1,7 @@
 """What the built-in models share: the embedding, the head, and the `Model` protocol."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,8 @@ from jaxtyping import Float, Int
 from jaxspec.dispatch import Implementation, prefer
 from jaxspec.models.layers import Linear, norm
 from jaxspec.models.sharding import Splittable, on_shards
-from jaxspec.ops.linear import project
+from jaxspec.ops.embeddings import Embeddings
 from jaxspec.utils import checks
-
-
-class Embeddings(NamedTuple):
-    """A model's way from tokens to vectors and back, which its draft heads borrow."""
-
-    embedding: Float[Array, "vocab hidden"]
-    head: Float[Array, "vocab hidden"] | None  # None when tied to the embedding
-
-    def embed(self, tokens: Int[Array, " T"]) -> Float[Array, "T hidden"]:
-        # A drafter can be handed an id from the target's padding.
-        return self.embedding.at[tokens].get(mode="clip", wrap_negative_indices=False)
-
-    @property
-    def output_weight(self) -> Float[Array, "vocab hidden"]:
-        return self.embedding if self.head is None else self.head
-
-    def logits(self, x: Float[Array, "T hidden"]) -> Float[Array, "T vocab"]:
-        return project(x, [self.output_weight])[0]
 
 
 class LanguageModel(Splittable):
@@ -136,6 +118,14 @@ class LanguageModel(Splittable):
                 x[jnp.maximum(num_valid - 1, 0)][None] if last_only else x
             )
         return logits, [streams[tap] for tap in taps], tuple(caches)
+
+    def first_layers(self, count: int) -> Self:
+        """The model without its later layers, for a `ModelDrafter`. It shares the weights."""
+        if checks.count("count", count, 1) > len(self.layers):
+            raise ValueError(f"count must be at most the {len(self.layers)} layers; got {count}")
+        model = jax.tree.map(lambda weight: weight, self)
+        model.layers = nnx.List(list(model.layers)[:count])
+        return model
 
     def _init_layer(self, layer: Any, capacity: int) -> Any:
         return layer.self_attn.init_cache(capacity)

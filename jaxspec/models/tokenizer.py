@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template, by transformers' `AutoTokenizer`."""
 
 import contextlib
+import functools
 import json
 import logging
 import re
@@ -52,6 +53,30 @@ class Tokenizer:
             skip_special_tokens=skip_special_tokens,
             clean_up_tokenization_spaces=False,
         )
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        """What each id adds to a text's UTF-8; nothing for a special token."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        steps = str(self.backend.backend_tokenizer.decoder)
+        if not re.search("ByteLevel|ByteFallback|Metaspace", steps):
+            raise CheckpointError(f"only BPE's and SentencePiece's tokens are bytes; got {steps}")
+        byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+        def spell(piece: str) -> bytes:
+            if "ByteLevel" in steps:
+                is_mapped = byte_of.keys() >= set(piece)  # an added token may not be
+                return bytes(byte_of[letter] for letter in piece) if is_mapped else piece.encode()
+            if "ByteFallback" in steps and _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(piece[3:5])
+            return piece.replace("\u2581", " ").encode()
+
+        special = {id_ for id_, token in self.backend.added_tokens_decoder.items() if token.special}
+        pieces = {
+            id_: piece for piece, id_ in self.backend.get_vocab().items() if id_ not in special
+        }
+        return [spell(pieces.get(id_, "")) for id_ in range(max(pieces) + 1)]
 
     def decoder(self) -> "StreamDecoder":
         """A function from each next run of tokens to its text. Its `flush()` gives the rest."""

@@ -16,6 +16,7 @@ from jaxspec.decoding.drafters import NoDrafter
 from jaxspec.decoding.inputs import Prompt, make_job
 from jaxspec.decoding.limits import check_prompt
 from jaxspec.decoding.loop import Loop
+from jaxspec.decoding.prefill import read
 from jaxspec.decoding.request import Request
 from jaxspec.decoding.state import Finish
 from jaxspec.models.language_model import LanguageModel
@@ -55,6 +56,15 @@ class _Recorder(NoDrafter):
         return [table.at[places].set(new.astype(table.dtype), mode="drop") for table, new in pairs]
 
 
+def state_shapes(target: LanguageModel, taps: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """Of one token's state at each tap."""
+
+    def tapped(model: LanguageModel) -> Any:
+        return read(model, _Recorder(taps, ()), model.init_cache(1), jnp.zeros(1, int), 0)[1]
+
+    return tuple(each.shape[1:] for each in jax.eval_shape(tapped, target))
+
+
 def record(
     key: PRNGKeyArray,
     target: LanguageModel,
@@ -75,11 +85,7 @@ def record(
     lengths, taps = np.array([len(row) for row in rows]), tuple(sorted({*taps, -1}))
     if lengths.max() >= length:
         raise ValueError(f"length must exceed the longest prompt's {lengths.max()}; got {length}")
-    features = jax.eval_shape(
-        lambda model: model.extend_tapped(model.init_cache(1), jnp.zeros(1, int), 0, taps=taps)[1],
-        target,
-    )
-    recorder = _Recorder(taps, tuple(each.shape[1:] for each in features))
+    recorder = _Recorder(taps, state_shapes(target, taps))
     job = make_job(
         key,
         target,

@@ -11,7 +11,8 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxspec.models.heads.base import Head
 from jaxspec.models.heads.blocks import BlockHead, Link
-from jaxspec.models.language_model import Embeddings, LanguageModel
+from jaxspec.models.language_model import LanguageModel
+from jaxspec.ops.embeddings import Embeddings
 from jaxspec.training.corpus import Corpus
 from jaxspec.training.teacher_forcing import teacher_force
 
@@ -24,6 +25,7 @@ class DraftVocab(NamedTuple):
 
     embeddings: Embeddings
     target_output: Float[Array, "draft_vocab hidden"]
+    target_bias: Float[Array, " draft_vocab"]
     ids: Int[Array, " draft_vocab"]
 
     @classmethod
@@ -31,9 +33,11 @@ class DraftVocab(NamedTuple):
         """A loaded head may have its own embedding and output layer, and must train with them."""
         embeddings, ids = head.embeddings(target), head.vocab
         target_output = target.embeddings.output_weight
+        if (bias := getattr(target, "output_bias", None)) is None:
+            bias = jnp.zeros(target.vocab_size)
         if ids is None:
-            return cls(embeddings, target_output, jnp.arange(target.vocab_size))
-        return cls(embeddings, target_output[ids], ids)
+            return cls(embeddings, target_output, bias, jnp.arange(target.vocab_size))
+        return cls(embeddings, target_output[ids], bias[ids], ids)
 
 
 def sample_rows(
@@ -49,7 +53,7 @@ def distillation_loss(
     """The mean over the tokens that the target generated."""
     embeddings, states = as_float32((vocab.embeddings, batch.states))
     draft_output = embeddings.output_weight[rows].T
-    target_output = as_float32(vocab.target_output[rows].T)
+    target_output, bias = as_float32((vocab.target_output[rows].T, vocab.target_bias[rows]))
 
     def one_text(key: Array, text: Corpus) -> tuple[Array, Array]:
         features = [jnp.asarray(text.states[tap]) for tap in head.taps]
@@ -57,7 +61,7 @@ def distillation_loss(
         predicted, positions, weights, links = teacher_force(
             key, head, embeddings, tokens, features, generated
         )
-        target_probs = jax.nn.softmax(final.at[positions].get(mode="clip") @ target_output)
+        target_probs = jax.nn.softmax(final.at[positions].get(mode="clip") @ target_output + bias)
         weights *= generated.at[positions].get(mode="fill", fill_value=False)
         logits = predicted @ draft_output
         if isinstance(head, BlockHead):

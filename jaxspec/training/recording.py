@@ -1,5 +1,6 @@
 """Records a corpus a slice at a time, so that an interrupted run keeps the finished slices."""
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from jaxspec.decoding.inputs import Prompt
 from jaxspec.decoding.limits import check_prompt
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.training.checkpoints import Checkpoints, digest
-from jaxspec.training.corpus import Corpus, record
+from jaxspec.training.corpus import Corpus, record, state_shapes
 from jaxspec.utils import checks
 
 SLICE_SIZE = 64
@@ -69,19 +70,12 @@ def record_in_slices(
 
 def _allocate(target: LanguageModel, count: int, length: int, taps: tuple[int, ...]) -> Corpus:
     """An unfilled corpus. One too large for the host is an error now, and not hours later."""
-
-    def tapped(model: LanguageModel) -> list[jax.Array]:
-        return model.extend_tapped(model.init_cache(1), jnp.zeros(1, int), 0, taps=taps)[1]
-
-    features = dict(zip(taps, jax.eval_shape(tapped, target), strict=True))
-    needed = 2 * count * (length - 1) * sum(each.size for each in features.values())
+    shapes = dict(zip(taps, state_shapes(target, taps), strict=True))
+    needed = 2 * count * (length - 1) * sum(map(math.prod, shapes.values()))
     if needed > (memory := psutil.virtual_memory().total):
         raise ValueError(
             f"the states of {count} texts of {length} tokens take {needed / 1e9:.1f} GB, and this "
             f"host has {memory / 1e9:.1f} GB; use fewer texts"
         )
-    states = {
-        tap: np.empty((count, length - 1, *each.shape[1:]), jnp.bfloat16)
-        for tap, each in features.items()
-    }
+    states = {tap: np.empty((count, length - 1, *x), jnp.bfloat16) for tap, x in shapes.items()}
     return Corpus(np.empty((count, length), np.int32), states, np.empty((count, length - 1), bool))

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxspec.models.heads.base import Head, StepwiseHead
 from jaxspec.models.heads.blocks import BlockHead, Link
-from jaxspec.models.language_model import Embeddings
+from jaxspec.ops.embeddings import Embeddings
 from jaxspec.protocols import Branches
 
 # A draft counts only if those before it were accepted, so later ones weigh less.

@@ -21,6 +21,7 @@ from jaxspec import (
     Tree,
     generate,
     models,
+    processors,
     top_k_indices,
     verify,
 )
@@ -81,7 +82,7 @@ def test_generate_gathers_neither_logits_nor_caches(axes):
     call, lowered = Engine.call, {}
 
     def spy(engine, program, *arguments, **options):
-        lowered[program] = program(engine.plan).lower(engine.weights, *arguments)
+        lowered[program] = program(engine.plan).lower((engine.weights, None), *arguments)
         return call(engine, program, *arguments, **options)
 
     options |= {"mesh": mesh, "implementation": "interpret"}
@@ -92,6 +93,18 @@ def test_generate_gathers_neither_logits_nor_caches(axes):
     assert {kind for kind, _ in found} == ({"all-reduce"} if "model" in axes else set())
     # The largest is a residual stream: two sequences of three tokens, 16 wide.
     assert all(size <= 2 * 3 * 16 for _, size in found)
+
+
+def test_a_closure_with_a_state_on_a_mesh():
+    target, bias = models.load(FIXTURES / "qwen2"), np.float32(9)
+    processor = processors.stateful(
+        lambda _: 0, jnp.add, lambda x, text: x + bias * jax.nn.one_hot(text.state % 7, len(x))
+    )
+    options = {"max_new_tokens": 8, "stop_tokens": [], "processor": processor}
+    arguments = ModelDrafter(Trigram.random(0, 9), 2), [[1, 3], [4]]
+    mesh = jax.make_mesh((2, 2), ("batch", "model"))
+    split = generate(KEY, models.shard(target, mesh), *arguments, mesh=mesh, **options)
+    assert split == generate(KEY, target, *arguments, **options)
 
 
 @pytest.mark.parametrize("kind", ["paged", "in slots"])

@@ -138,6 +138,12 @@ def streaming(request, tmp_path_factory):
     return models.load_tokenizer(folder)
 
 
+def test_the_tokens_bytes_spell_the_text(streaming):
+    tokens = [3, 4, 0, 11, 2, 5, 6, 7]
+    spelt = b"".join(streaming.token_bytes[token] for token in tokens)
+    assert spelt.decode() == streaming.decode(tokens) == "é ok\n東"
+
+
 @settings(max_examples=300)
 @given(runs=st.lists(st.lists(st.integers(0, NUM_IDS - 1), max_size=4), max_size=8))
 @example(runs=[[11], [2], [3], [11]])  # a newline, then half a character

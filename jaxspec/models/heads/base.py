@@ -19,10 +19,12 @@ from jaxspec.decoding.limits import check_rollback
 from jaxspec.dispatch import Implementation
 from jaxspec.models.checkpoint import CheckpointError, Tensors
 from jaxspec.models.config_keys import Json
-from jaxspec.models.language_model import Embeddings, LanguageModel
+from jaxspec.models.heads.targets import check_embeddings
+from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear
 from jaxspec.models.weights import filled, tensors_of
-from jaxspec.protocols import Branches, Draft, Drafter
+from jaxspec.ops.embeddings import Embeddings
+from jaxspec.protocols import Branches, Draft, Drafter, Guide
 from jaxspec.utils import meshes
 
 
@@ -128,6 +130,7 @@ class Head(nnx.Module):
         return tensors_of(self) | mask
 
     def check_made_for(self, target: LanguageModel, **sizes: int | None) -> None:
+        check_embeddings(target)
         for name, size in sizes.items():
             if size not in (None, actual := getattr(target.config, name)):
                 raise CheckpointError(
@@ -231,6 +234,7 @@ class HeadDrafter(StepwiseDrafter):
         length: Int[Array, ""],
         sampling: Sampling,
         implementation: Implementation | None = None,
+        guide: Guide | None = None,
     ) -> tuple[Draft, HeadState]:
         def predict(states: Array, cache: Any) -> Prediction:
             return Prediction(self.embeddings.logits(self.model.read_out(states)), states, cache)
@@ -244,7 +248,7 @@ class HeadDrafter(StepwiseDrafter):
 
         root = predict(state.latest[None], state.cache)
         draft, cache = self.grow(
-            key, root, advance, length, sampling, implementation, self.model.vocab
+            key, root, advance, length, sampling, implementation, guide, self.model.vocab
         )
         # After a prompt of one token, the target has read nothing.
         draft = draft._replace(tokens=jnp.where(length > 1, draft.tokens, PADDING))

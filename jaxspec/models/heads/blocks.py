@@ -13,9 +13,10 @@ from jaxspec.decoding.draft_trees import Prediction
 from jaxspec.decoding.drafters import StepwiseDrafter
 from jaxspec.dispatch import Implementation
 from jaxspec.models.heads.base import Head
-from jaxspec.models.language_model import Embeddings, LanguageModel
+from jaxspec.models.language_model import LanguageModel
+from jaxspec.ops.embeddings import Embeddings
 from jaxspec.ops.linear import project
-from jaxspec.protocols import Draft
+from jaxspec.protocols import Draft, Guide
 
 
 class Block(NamedTuple):
@@ -166,6 +167,7 @@ class BlockDrafter(StepwiseDrafter):
         length: Int[Array, ""],
         sampling: Sampling,
         implementation: Implementation | None = None,
+        guide: Guide | None = None,
     ) -> tuple[Draft, Any]:
         head, anchor = self.model, tokens[length - 1]
         embedded = self.embeddings.embed(head.block.tokens(anchor))
@@ -183,7 +185,8 @@ class BlockDrafter(StepwiseDrafter):
             return predict(num_drawn + 1, drafts[0], memory)
 
         root = predict(0, anchor, None)
-        return self.grow(key, root, advance, length, sampling, implementation, head.vocab)[0], state
+        options = sampling, implementation, guide, head.vocab
+        return self.grow(key, root, advance, length, *options)[0], state
 
 
 def _linked(head: BlockHead, logits: Array, vector: Array | None) -> Float[Array, " draft_vocab"]:

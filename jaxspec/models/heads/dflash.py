@@ -17,6 +17,7 @@ from jaxspec.models.heads import eagle3
 from jaxspec.models.heads.blocks import Block, BlockHead
 from jaxspec.models.heads.config import read_draft_vocab
 from jaxspec.models.heads.dflash_config import DFlashConfig
+from jaxspec.models.heads.targets import llama_config, takes_llama_layers
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, norm
 from jaxspec.models.llama.config import LlamaConfig
@@ -54,7 +55,7 @@ class DFlash(BlockHead):
 
     @classmethod
     def fits(cls, target: LanguageModel) -> bool:
-        return isinstance(target.config, LlamaConfig)
+        return takes_llama_layers(target)
 
     @classmethod
     def taps_for(cls, target: LanguageModel) -> tuple[int, ...]:
@@ -77,7 +78,7 @@ class DFlash(BlockHead):
 
     @classmethod
     def _new_layers(cls, target: LanguageModel) -> LlamaConfig:
-        return target.config.for_head(num_layers=_NEW_LAYERS, qk_norm=True)
+        return llama_config(target).for_head(num_layers=_NEW_LAYERS, qk_norm=True)
 
     @property
     def feature_projection(self) -> Linear:

@@ -25,6 +25,7 @@ from jaxspec.models.config_keys import (
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config
 from jaxspec.models.heads.base import StepwiseHead
 from jaxspec.models.heads.config import layers_to_json, read_draft_vocab, read_layers
+from jaxspec.models.heads.targets import llama_config, takes_llama_layers
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, norm
 from jaxspec.models.llama.config import FIXED, LlamaConfig
@@ -100,7 +101,7 @@ class Eagle3(StepwiseHead):
 
     @classmethod
     def fits(cls, target: LanguageModel) -> bool:
-        return isinstance(target.config, LlamaConfig)
+        return takes_llama_layers(target)
 
     @classmethod
     def taps_for(cls, target: LanguageModel) -> tuple[int, ...]:
@@ -111,7 +112,7 @@ class Eagle3(StepwiseHead):
         cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
     ) -> Self:
         """Its output layer starts as the target's, for the commonest tokens."""
-        sizes, ids = target.config, np.sort(ids_by_frequency[:_NEW_DRAFT_VOCAB])
+        sizes, ids = llama_config(target), np.sort(ids_by_frequency[:_NEW_DRAFT_VOCAB])
         layer = sizes.for_head(num_layers=1, qk_norm=False)
         config = Eagle3Config(
             layer, cls.taps_for(target), sizes.hidden_size, len(ids), sizes.num_layers

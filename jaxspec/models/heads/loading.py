@@ -22,6 +22,7 @@ from jaxspec.models.heads.dspark import DSpark
 from jaxspec.models.heads.eagle3 import Eagle3
 from jaxspec.models.heads.latent_mtp import LatentMTP
 from jaxspec.models.heads.mtp import MTP
+from jaxspec.models.heads.targets import check_embeddings
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.loading import load
 from jaxspec.models.qwen.mtp import Qwen35MTP
@@ -46,6 +47,7 @@ _FORMAT = {"jaxspec_format_version": 1}
 
 def head_class(kind: str, target: LanguageModel) -> type[Head]:
     """The class of this kind of head for the target's family."""
+    check_embeddings(target)
     fitting = {head.kind: head for head in HEADS if head.fits(target)}
     checks.option(f"a head for a {type(target).__name__}", kind, tuple(fitting))
     return fitting[kind]
@@ -59,7 +61,9 @@ def announced_head(checkpoint: Checkpoint) -> type[Head] | None:
 def holds_draft_model(checkpoint: Checkpoint, target_config: Any) -> bool:
     """Whether it is a whole model that would draft for this target, and not a head."""
     head = announced_head(checkpoint)
-    return head is None or head.serves_another_model(checkpoint.config, target_config)
+    if head is None or target_config is None:
+        return head is None
+    return head.serves_another_model(checkpoint.config, target_config)
 
 
 def load_head(
@@ -70,6 +74,7 @@ def load_head(
     Raises:
         CheckpointError: Naming the option, the tensor or the size that does not fit.
     """
+    check_embeddings(target)
     checkpoint = Checkpoint.of(source, revision)
     if (cls := announced_head(checkpoint)) is None:
         kinds = ", ".join(dict.fromkeys(head.kind for head in HEADS))
@@ -92,8 +97,8 @@ def load_drafter(
 ) -> Drafter:
     """A drafter from a head or a small model. `options` are `num_drafts`, `tree` and the like."""
     checkpoint = Checkpoint.of(source, revision)
-    if holds_draft_model(checkpoint, target.config):
-        return ModelDrafter(load(checkpoint, dtype=target.dtype), **options)
+    if holds_draft_model(checkpoint, getattr(target, "config", None)):
+        return ModelDrafter(load(checkpoint, dtype=getattr(target, "dtype", None)), **options)
     return load_head(checkpoint, target).drafter(target, **options)
 
 

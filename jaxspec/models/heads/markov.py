@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxspec.models.heads.blocks import BlockHead, Link
-from jaxspec.models.language_model import Embeddings
 from jaxspec.models.layers import Linear
+from jaxspec.ops.embeddings import Embeddings
 
 MARKOV_TYPES = "vanilla", "gated", "rnn"
 

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from jaxspec.models.checkpoint import CheckpointError, Tensors
 from jaxspec.models.config_keys import COUNT, TEXT, Json, check_options, read
 from jaxspec.models.heads.base import StepwiseHead
+from jaxspec.models.heads.targets import llama_config
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, norm
 from jaxspec.models.llama.config import LlamaConfig
@@ -69,7 +70,7 @@ class MTP(StepwiseHead, Splittable):
 
     @classmethod
     def fits(cls, target: LanguageModel) -> bool:
-        return isinstance(target.config, cls.config_class)
+        return isinstance(llama_config(target), cls.config_class)
 
     @classmethod
     def taps_for(cls, target: LanguageModel) -> tuple[int, ...]:
@@ -80,10 +81,9 @@ class MTP(StepwiseHead, Splittable):
         cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
     ) -> Self:
         # A little data cannot train many experts.
-        dense = (*target.config.dense_layers, target.config.num_layers) * bool(
-            target.config.experts
-        )
-        config = dataclasses.replace(target.config, dense_layers=dense)
+        config = llama_config(target)
+        dense = (*config.dense_layers, config.num_layers) * bool(config.experts)
+        config = dataclasses.replace(config, dense_layers=dense)
         return cls(config, dtype=target.dtype, rngs=rngs)
 
     def check_target(self, target: LanguageModel) -> None:

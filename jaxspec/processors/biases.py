@@ -1,4 +1,4 @@
-"""Pure functions that change the target's logits, given the text that leads to them."""
+"""Penalties, biases and a minimum length."""
 
 import math
 from collections.abc import Mapping
@@ -9,13 +9,10 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jaxspec.decoding.processing import as_pytree
 from jaxspec.protocols import Context, Processor
 from jaxspec.utils import checks
-
-__all__ = ["Context", "Processor", "chain", "logit_bias", "penalties"]
 
 
 def penalties(
@@ -57,9 +54,14 @@ def logit_bias(biases: Mapping[int, float], vocab_size: int) -> Processor:
     return Partial(_add_bias, dense)
 
 
-def chain(*processors: Processor) -> Processor:
-    """Applies the processors in turn."""
-    return Partial(_apply_all, [as_pytree(processor) for processor in processors])
+def min_length(count: int) -> Processor:
+    """Bans the stop tokens until the output has `count` tokens."""
+    return Partial(_ban_stops, np.int32(min(checks.count("count", count, 0), 2**31 - 1)))
+
+
+def is_stop(stop_tokens: Any, vocab_size: int) -> Bool[Array, " vocab"]:
+    ids = jnp.asarray(stop_tokens, jnp.int32)
+    return jnp.zeros(vocab_size, bool).at[ids].set(True, mode="drop", wrap_negative_indices=False)
 
 
 def _penalise(
@@ -82,7 +84,6 @@ def _add_bias(bias: Array, logits: Array, _: Context) -> Array:
     return logits + checks.floats("the logit bias", bias, logits.shape)
 
 
-def _apply_all(processors: list[Processor], logits: Array, context: Context) -> Array:
-    for processor in processors:
-        logits = processor(logits, context)
-    return logits
+def _ban_stops(count: Array, logits: Array, context: Context) -> Array:
+    is_short = context.length - context.prompt_length < count
+    return jnp.where(is_short & is_stop(context.stop_tokens, len(logits)), -jnp.inf, logits)
