@@ -89,11 +89,11 @@ def _block_loss(
     loss = optax.softmax_cross_entropy(linked, target_probs)
     if links.confidence is None:
         return loss
-    # DSpark's confidence learns the chance that a sampled draft is accepted.
+    # DSpark's loss is mostly the L1 distance, which is twice the chance that a sampled draft is
+    # rejected. Its confidence learns the chance of acceptance.
     accepted = jnp.sum(jnp.minimum(jax.nn.softmax(linked), target_probs), axis=1)
-    return loss + optax.sigmoid_binary_cross_entropy(
-        links.confidence, jax.lax.stop_gradient(accepted)
-    )
+    doubt = optax.sigmoid_binary_cross_entropy(links.confidence, jax.lax.stop_gradient(accepted))
+    return 0.1 * loss + 0.9 * 2 * (1 - accepted) + doubt
 
 
 def as_float32[T](arrays: T) -> T:
