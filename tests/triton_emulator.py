@@ -4,6 +4,7 @@ Stricter than a GPU: outputs start poisoned, and an access outside every operand
 """
 
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +108,14 @@ def _wrapping(shift):
     return wrapped
 
 
+def _prefetch(builder, text, constraints, operands, results, is_pure, pack):
+    """The only assembly that is emitted. It does nothing here, but must stay in bounds."""
+    assert text.startswith("prefetch")
+    (pointers,), zeros = operands, np.zeros(operands[0].data.shape, np.int32)
+    _in_bounds(lambda *_: None, 1)(builder, pointers, interpreter.TensorHandle(zeros == 0, tl.int1))
+    return types.SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(zeros, tl.int32))
+
+
 def _patch_language_once(function):
     """Patching Triton anew at each call takes most of the interpreter's time."""
     if function.__module__ not in _patched_modules:
@@ -124,7 +133,7 @@ _builder.cast_impl = _builder.create_fp_to_fp = _cast
 for _name in "create_shl", "create_lshr", "create_ashr":
     setattr(_builder, _name, _wrapping(getattr(_builder, _name)))
 _builder.create_dot, _builder.create_fmul = _dot, _multiply
-_builder.create_splat = _splat
+_builder.create_splat, _builder.create_inline_asm = _splat, _prefetch
 # Integers wrap, as on a GPU.
 semantic.TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves

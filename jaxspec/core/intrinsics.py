@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, Int, Shaped, UInt16
+from jaxtyping import Bool, Float, Int, Shaped, UInt16, UInt32
 
 # A kernel's view of an operand. Pallas exports no type for it.
 Ref = Any
@@ -86,6 +86,29 @@ def e2m1_value(bits: UInt16[Array, "*n"]) -> Float[Array, "*n"]:
 def pick(values: Shaped[Array, " n"], places: Int[Array, "*m"]) -> Shaped[Array, "*m"]:
     """`values[places]` of a tile, for one place or a row of them; 0 where there is none."""
     return values.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def histogram(bins: UInt32[Array, "*n"], size: int) -> Int[Array, " size"]:
+    """How often each bin occurs in a tile. The last of the `size` also takes all the higher."""
+    # With no mask and nothing out of range, Triton's atomic additions need no branches.
+    return count_bins(iota(size), jnp.minimum(bins, size - 1).astype(jnp.int32).ravel())
+
+
+@jax.jit
+def count_bins(places: Int[Array, " size"], bins: Int[Array, " n"]) -> Int[Array, " size"]:
+    return (0 * places).at[bins].add(1)
+
+
+def prefetch(ref: Ref, *index: ArrayLike) -> None:
+    """Starts to bring these elements into an NVIDIA chip's L2 cache, for a later `load`."""
+    indices, mask = _address(ref, index, True)
+    masked_prefetch(ref, mask, *indices)
+
+
+@jax.jit
+def masked_prefetch(ref: Ref, mask: Array, *indices: Array) -> None:
+    # An effect that changes nothing, so that the call and its arguments stay in the jaxpr.
+    masked_store(ref, mask, ref[...].at[indices].get(mode="clip"), *indices)
 
 
 @jax.jit

@@ -9,7 +9,7 @@ References:
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,6 +19,17 @@ from jaxtyping import Bool, Float, UInt32
 from jaxspec.core.sampling_params import Sampling, exp2_scale, shifted_exp
 
 _SIGN = 1 << 31
+
+
+class Search(Protocol):
+    """Finds the highest cut up to `row_max` that keeps enough, or else gives `lowest`."""
+
+    @property
+    def row_max(self) -> Float[Array, ""]: ...
+
+    def highest(
+        self, keeps_enough: Callable[[Array], Array], wanted: Bool[Array, ""], lowest: Array
+    ) -> Float[Array, ""]: ...
 
 
 class ThresholdSearch(NamedTuple):
@@ -31,29 +42,29 @@ class ThresholdSearch(NamedTuple):
     def highest(
         self, keeps_enough: Callable[[Array], Array], wanted: Bool[Array, ""], lowest: Array
     ) -> Float[Array, ""]:
-        """The highest cut that keeps enough, or else `lowest`, by galloping and then bisection."""
+        """By galloping and then bisection."""
 
         def try_cut(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             low, high, stride = state
             stride = jnp.clip(stride, 1, (high - low) >> 1)
             key = high - stride
-            enough = keeps_enough(self._value(key))
+            enough = keeps_enough(self.value_of(key))
             return jnp.where(enough, key, low), jnp.where(enough, high, key), 2 * stride
 
-        low, top = self._sort_key(lowest), self._sort_key(self.row_max)
+        low, top = self.key_of(lowest), self.key_of(self.row_max)
         # A loop of no steps costs nothing under `vmap`, where a `cond` would run both branches.
-        start = low, jnp.where(wanted, top + 1, low), top - self._sort_key(self.likely)
-        return self._value(lax.while_loop(lambda s: s[0] + 1 < s[1], try_cut, start)[0])
+        start = low, jnp.where(wanted, top + 1, low), top - self.key_of(self.likely)
+        return self.value_of(lax.while_loop(lambda s: s[0] + 1 < s[1], try_cut, start)[0])
 
     @property
     def _spare_bits(self) -> int:
         return 23 - jnp.finfo(self.dtype).nmant
 
-    def _sort_key(self, value: Float[Array, ""]) -> UInt32[Array, ""]:
+    def key_of(self, value: Float[Array, "*n"]) -> UInt32[Array, "*n"]:
         bits, sign = lax.bitcast_convert_type(value, jnp.uint32), jnp.uint32(_SIGN)
         return jnp.where(bits >= sign, ~bits, bits | sign) >> self._spare_bits
 
-    def _value(self, key: UInt32[Array, ""]) -> Float[Array, ""]:
+    def value_of(self, key: UInt32[Array, "*n"]) -> Float[Array, "*n"]:
         bits, sign = key << self._spare_bits, jnp.uint32(_SIGN)
         bits = jnp.where(bits >= sign, bits ^ sign, ~key << self._spare_bits)
         return lax.bitcast_convert_type(bits, jnp.float32)
@@ -65,7 +76,7 @@ def has_filter(sampling: Sampling) -> Bool[Array, ""]:
 
 def find_cut(
     sampling: Sampling,
-    search: ThresholdSearch,
+    search: Search,
     sumexp: Float[Array, ""],
     total: Callable[[Array, Callable[[Array], Array]], Array],
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:

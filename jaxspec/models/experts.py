@@ -16,6 +16,7 @@ from jaxspec.models.checkpoint import CheckpointError
 from jaxspec.models.layers import MLP, swiglu
 from jaxspec.models.sharding import Splittable
 from jaxspec.models.weights import Buffer
+from jaxspec.ops.linear import project
 from jaxspec.ops.sparse.grouped_matmul import grouped_matmul
 from jaxspec.utils.meshes import MODEL
 
@@ -78,7 +79,7 @@ class Router(nnx.Module):
     def __call__(
         self, x: Float[Array, "T hidden"], tokens: Int[Array, " T"] | None
     ) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
-        logits = jnp.matmul(x, self.weight[...].T, precision=lax.Precision.HIGHEST)
+        (logits,) = project(x.astype(jnp.float32), [self.weight[...]])
         scores = _SCORINGS[self.config.scoring](logits)
         if self.is_hashed:
             chosen = self.tid2eid[...].at[tokens].get(mode="clip")

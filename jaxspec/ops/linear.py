@@ -23,6 +23,8 @@ Weights = Sequence[Matrix]
 # Smaller weights stay in the processor's cache.
 _STREAMED_FROM = 2**16
 _WIDENED_ROWS = 128
+# For so few float32 rows and weights, as a router's, one reduction beats cuBLAS's two launches.
+_REDUCED_ROWS, _REDUCED_WEIGHTS = 8, 2**21
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision | None:
@@ -64,7 +66,7 @@ def _project(
     implementation: Implementation | None,
 ) -> list[Array]:
     def multiply(weights: Weights, rows: Any) -> list[Array]:
-        products = _products_on_cpu if jax.default_backend() == "cpu" else _products
+        products = _products_on_cpu if jax.default_backend() == "cpu" else _products_on_gpu
         xla, (x, residual) = functools.partial(_in_xla, products, gated, weights, rows), rows
         fits = 0 < len(x) <= kernels.most_rows(weights)
         if not (fits and suits_fusion(rows, weights)):
@@ -93,6 +95,13 @@ def _in_xla(
 
 def _products(x: Array, weights: Weights) -> list[Array]:
     return [_matmul(x, dequantized(weight).T) for weight in weights]
+
+
+def _products_on_gpu(x: Float[Array, "rows inputs"], weights: Weights) -> list[Array]:
+    is_small = max(math.prod(weight.shape) for weight in weights) <= _REDUCED_WEIGHTS
+    if not (is_small and len(x) <= _REDUCED_ROWS and x.dtype == jnp.float32):
+        return _products(x, weights)
+    return [jnp.sum(x[:, None] * dequantized(weight)[None], axis=2) for weight in weights]
 
 
 def _products_on_cpu(x: Float[Array, "rows inputs"], weights: Weights) -> list[Array]:

@@ -20,6 +20,7 @@ class Size(NamedTuple):
 SOFTMAX_STATS = Size(tile=4096, num_warps=4)
 FILTER = Size(tile=32768, num_warps=16)
 SHORTLIST_LANES = 4096
+COUNTED_VALUES = 1024
 DRAW_WARPS = 4
 RATIO_WARPS = 8
 GUMBEL_BLOCKS, GUMBEL_STRIPE = 8, 256
@@ -65,6 +66,7 @@ def score_tiles(total: int, num_queries: int) -> int:
 MAXIMA = Size(tile=2048, num_warps=4)
 TOP_K_TILE = 16384
 TOP_K_PER_WARP = 1024
+TOP_K_RADIX_BITS = 8
 UNGROUPED_UP_TO = 8192
 
 
@@ -86,12 +88,17 @@ MERGED_HEADS, MERGED_SPLITS = 2, 16
 
 
 class AttentionSize(NamedTuple):
-    """How many keys, and how many heads' queries, a program holds in shared memory."""
+    """How many keys, and how many heads' queries, a program holds in shared memory.
+
+    Attributes:
+        prefetches: Whether it asks for the next tile to be brought into the L2 cache.
+    """
 
     keys: int
     heads: int
     num_warps: int
     num_stages: int
+    prefetches: bool
 
 
 # From Hopper's shared memory up, attention takes large tiles and pipelines their loads.
@@ -123,7 +130,9 @@ def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) ->
     channels = values + (pl.next_power_of_2(width - value_dim) if width > value_dim else 0)
     while (heads + keys) * channels * itemsize >= limit and keys > 1:
         heads, keys = (heads // 2, keys) if heads >= keys else (heads, keys // 2)
-    return AttentionSize(keys, heads, num_warps, num_stages)
+    # With two stages, Triton asks for a tile only when it has all but finished the one before.
+    prefetches = architecture == "sm_90" and num_stages <= 2
+    return AttentionSize(keys, heads, num_warps, num_stages, prefetches)
 
 
 def grouped_rows(rows_per_group: int) -> int:

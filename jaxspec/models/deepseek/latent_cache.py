@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -18,8 +19,9 @@ from jaxspec.ops.sparse.attention_pools import attend_to_pools
 from jaxspec.ops.sparse.index_cache import IndexCache
 from jaxspec.utils.vmap import into_shared
 
-# Split-KV sizes its splits for one sequence, which is too fine for a batch of decoding steps.
-_FEW_TOKENS, _SPLIT_SIZE = 16, 320
+# Split-KV sizes its splits for one sequence, which is too fine for a batch of decoding steps. These
+# take a few splits, of a size within bounds.
+_FEW_TOKENS, _SPLITS, _SPLIT_SIZES = 16, 5, (128, 320)
 
 
 def write_rows(
@@ -30,7 +32,9 @@ def write_rows(
     if pool.scales is not None:
         plain, rotary = jnp.split(values, pool.codes.shape[1:], axis=1)
         fmt, size = fp8.resolve(dtype=pool.codes.dtype), plain.shape[1] // pool.scales.shape[1]
-        codes, scales = fp8.quantize(plain, fmt, group_size=size, power_of_two=True)
+        # For a step's few rows launches are the cost, and XLA fuses this into the scatters.
+        options: dict[str, Any] = {"implementation": "xla" if len(plain) <= _FEW_TOKENS else None}
+        codes, scales = fp8.quantize(plain, fmt, group_size=size, power_of_two=True, **options)
         new = Rows(codes, scales, rotary)
     scatter = functools.partial(into_shared, _scatter) if shared else _scatter
     return scatter(pool, (slots, new))[0]
@@ -38,7 +42,8 @@ def write_rows(
 
 def attend(q: Float[Array, "T H D"], pools: list[Rows], lists: list[Array], **options: Any) -> Any:
     """`attend_to_pools`, with the same rounding in a speculative step as in a plain one."""
-    split_size = _SPLIT_SIZE if len(q) <= _FEW_TOKENS else None
+    size = int(np.clip(sum(each.shape[1] for each in lists) // _SPLITS, *_SPLIT_SIZES))
+    split_size = size if len(q) <= _FEW_TOKENS else None
     return attend_to_pools(q, pools, lists, split_size=split_size, **options)
 
 

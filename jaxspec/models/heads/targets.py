@@ -11,7 +11,7 @@ _LONGEST = 2**20
 
 
 def check_embeddings(target: Any) -> None:
-    if not hasattr(target, "embeddings"):
+    if "embeddings" not in dir(target):  # a model of shapes alone cannot give them
         raise TypeError(
             f"a head borrows its target's embedding, and a {type(target).__name__} shows none. "
             "Use a model from models.load, or adapters.with_embeddings."

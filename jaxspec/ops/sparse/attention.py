@@ -44,7 +44,7 @@ def sparse_attention(
         sink: For each head, a logit that takes a share of the attention and adds nothing.
         pool_scales: An FP8 pool's scales, for each row or for equal groups of its channels.
         value_dim: Values are the first channels of a row: 512 of V3.2's 576. All by default.
-        split_size: How many of a token's rows one program takes. By default it depends on T, and
+        split_size: A token's rows for one program, in whole tiles. By default it depends on T, and
             so does the rounding; fix it to get the same bits for any T.
         return_probs: Also give each listed row's probability, summed over the heads and
             normalised: the target of `Indexer.loss`. It is float32 [T, n], and has no gradient.

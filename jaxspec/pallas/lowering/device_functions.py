@@ -46,6 +46,11 @@ def pick(x: tl.tensor, places: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     """Kahan's form, in which the rounding of `1 + x` cancels."""
     rounded = (1 + x) - 1

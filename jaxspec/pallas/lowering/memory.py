@@ -30,6 +30,11 @@ def masked_add(ref: Value, mask: Value, value: Value, *indices: Value) -> str:
     return f'tl.atomic_add({pointer}, {value}, mask={inside}, sem="relaxed")'
 
 
+def masked_prefetch(ref: Value, mask: Value, *indices: Value) -> str:
+    pointer, inside = _address(ref, mask, indices)
+    return f"prefetch(tl.where({inside}, {pointer}, {ref}))"
+
+
 def padding(ref: Value) -> Value:
     """What a block holds past the end of its array: the same poison as in the interpreter."""
     if not ref.block.overhangs or ref.dtype == bool:

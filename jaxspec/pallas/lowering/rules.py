@@ -149,6 +149,14 @@ def _slice(x: Value, *, start_indices: Any, limit_indices: Any, strides: Any) ->
     return _window(x, start_indices, sizes, strides)
 
 
+def _split(x: Value, *, sizes: Sequence[int], axis: int) -> str:
+    if len(sizes) != 2:
+        raise LoweringError("a value can be split only into two halves")
+    halves = *x.shape[:axis], 2, int(sizes[0]), *x.shape[axis + 1 :]
+    order = *range(axis), *range(axis + 1, len(halves)), axis
+    return f"tl.split(tl.permute(tl.reshape({x}, {halves}), {order}))"
+
+
 def _dynamic_slice(x: Value, *starts: Value, slice_sizes: tuple[int, ...]) -> str:
     clamped = [
         f"tl.minimum(tl.maximum({start}, 0), {whole - size})"
@@ -246,6 +254,7 @@ PRIMITIVES: dict[str, Rule] = {
     "iota": _iota,
     "reshape": _reshape,
     "slice": _slice,
+    "split": _split,
     "dynamic_slice": _dynamic_slice,
     "transpose": lambda x, *, permutation: f"tl.permute({x}, {permutation})",
     "dot_general": _dot,
@@ -274,6 +283,8 @@ INTRINSICS: dict[str, Rule] = {
     "exact_divide": _call("tl.div_rn"),
     "e2m1_value": _e2m1_value,
     "pick": _pick,
+    "count_bins": lambda places, bins: f"tl.histogram({bins}, {places.shape[0]})",
+    "masked_prefetch": memory.masked_prefetch,
     "barrier": lambda _: "tl.debug_barrier()",
     "masked_load": memory.masked_load,
     "masked_store": memory.masked_store,

@@ -14,6 +14,7 @@ from jaxspec.core.logit_stats import Rows
 from jaxspec.core.top_k_top_p import ThresholdSearch, find_cut, has_filter
 from jaxspec.pallas import configs
 from jaxspec.pallas.sampling.softmax import Softmax
+from jaxspec.pallas.sampling.value_counts import ValueCounts
 
 
 def filter_row(source: Rows, row: Int[Array, ""]) -> None:
@@ -22,7 +23,7 @@ def filter_row(source: Rows, row: Int[Array, ""]) -> None:
     whole = Softmax.read(source._replace(cuts=None, totals=None), row)
     size = source.logits.shape[1]
 
-    def apply_filters() -> tuple[Array, Array]:
+    def by_bisection() -> tuple[Array, Array]:
         edge, shortlist = _shortlist(source, row)
 
         def total(cut: Array, term: Callable[[Array], Array]) -> Array:
@@ -46,8 +47,20 @@ def filter_row(source: Rows, row: Int[Array, ""]) -> None:
         search = ThresholdSearch(source.logits.dtype, whole.row_max, likely)
         return find_cut(sampling, search, whole.total, total)
 
+    def by_histogram() -> tuple[Array, Array]:
+        keys = ThresholdSearch(source.logits.dtype, whole.row_max, whole.row_max)
+        counted = ValueCounts.read(source, row, keys)
+        cut, kept = find_cut(sampling, counted, whole.total, counted.total)
+        depth = keys.key_of(whole.row_max) - keys.key_of(cut)
+        is_within = (cut > -math.inf) & (depth < len(counted.counts) - 1)
+        is_within &= jnp.sum(counted.counts) >= sampling.top_k
+        return lax.cond(is_within | whole.greedy, lambda: (cut, kept), by_bisection)
+
+    is_counted = source.logits.dtype.itemsize == 2 and size > configs.SHORTLIST_LANES
     unfiltered = jnp.float32(-math.inf), whole.total
-    cut, kept = lax.cond(has_filter(sampling), apply_filters, lambda: unfiltered)
+    cut, kept = lax.cond(
+        has_filter(sampling), by_histogram if is_counted else by_bisection, lambda: unfiltered
+    )
     store(source.cuts, row, value=cut)
     store(source.totals, row, value=kept)
 

@@ -16,13 +16,14 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING
-from jaxspec.core.intrinsics import Ref, iota, load, loop, store
+from jaxspec.core.intrinsics import Ref, iota, load, loop, prefetch, store
 from jaxspec.core.rows import Rows
 from jaxspec.pallas import configs
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.operands import Operand, matmul, matrix_axis
 
 _LOG2_E = math.log2(math.e)
+_CACHE_LINE = 128
 _NO_MAXIMUM = -1e30  # finite, so that an empty list gives no NaN
 
 
@@ -58,24 +59,22 @@ def sparse_attention(
     size: configs.AttentionSize,
     backend: Backend,
 ) -> tuple[Float[Array, "T H value_dim"], Float[Array, "T H"] | None]:
-    """The pools are stored alike. A split takes an equal share of each one's list."""
+    """The pools are stored alike. The splits share out the tiles of one list after another."""
     (num_tokens, num_heads, _), counts = q.shape, [indices.shape[1] for indices in lists]
     head_blocks = pl.cdiv(num_heads, size.heads)
+    num_tiles = sum(pl.cdiv(count, size.keys) for count in counts)
     if split_size is None:
         wanted = max(configs.ATTENTION_PROGRAMS // (num_tokens * head_blocks), 1)
         split_size = max(pl.cdiv(sum(counts), wanted), configs.SHORTEST_SPLIT)
-        split_size += -split_size % size.keys
-    num_splits = pl.cdiv(sum(counts), split_size)
-    shares = [min(pl.cdiv(count * split_size, sum(counts)), count) for count in counts]
+    share = pl.cdiv(split_size, size.keys)
+    num_splits = 1 if split_size >= sum(counts) else pl.cdiv(num_tiles, share)
 
     log_sums = jax.ShapeDtypeStruct(q.shape[:2], jnp.float32) if with_sums else None
     result = jax.ShapeDtypeStruct((num_tokens, num_heads, value_dim), q.dtype), log_sums
     sums = jax.ShapeDtypeStruct((num_tokens, num_splits, num_heads), jnp.float32)
     partials = _Softmax(sums, sums, sums.update(shape=(*sums.shape, value_dim)))  # type: ignore[arg-type]
     out = launch(
-        functools.partial(
-            _attend_split, value_dim=value_dim, together=size.heads, tile=size.keys, shares=shares
-        ),
+        functools.partial(_attend_split, value_dim=value_dim, size=size, share=share),
         q,
         [pool._replace(codes=Operand.of(pool.codes, widen)) for pool in pools],
         list(lists),
@@ -102,11 +101,10 @@ def _attend_split(
     out: tuple[Ref, Ref | None] | _Softmax,
     *,
     value_dim: int,
-    together: int,
-    tile: int,
-    shares: list[int],
+    size: configs.AttentionSize,
+    share: int,
 ) -> None:
-    token, split = pl.program_id(0), pl.program_id(1)
+    token, split, tile, together = pl.program_id(0), pl.program_id(1), size.keys, size.heads
     heads, channels = pl.program_id(2) * together + iota(together), matrix_axis(value_dim)
     # Where keys are the values and some more channels, those get a tile of their own.
     shared = value_dim if pools[0].values is None else q.shape[2]
@@ -116,10 +114,15 @@ def _attend_split(
     factor = scale[...] * _LOG2_E
 
     def add_tile(
-        pool: Rows, indices: Ref, share: int, number: Array, partial: _Softmax
+        pool: Rows, indices: Ref, first: Array, count: Any, turn: Array, partial: _Softmax
     ) -> _Softmax:
+        number = first + turn
         places = number * tile + iota(tile)
-        rows = load(indices, token, split * share + places, fill=PADDING, where=places < share)
+        rows = load(indices, token, places, fill=PADDING)
+        if size.prefetches and share > 1:
+            _prefetch(
+                pool, load(indices, token, places + tile, fill=PADDING, where=turn + 1 < count)
+            )
         keys = [_load_channels(pool, rows, *part).astype(q.dtype) for part in parts]
         # Scaled apart, since Triton would chain the products and repeat one in each warp group.
         products = [
@@ -137,22 +140,33 @@ def _attend_split(
             return partial.maximum, jnp.zeros_like(partial.sumexp), jnp.zeros(scores.shape, q.dtype)
 
         # Without a branch between the two products, Triton repeats the first in each warp group.
-        any_left = split * share + number * tile < indices.shape[1]
-        maximum, sumexp, weights = lax.cond(any_left, weigh, nothing)
+        maximum, sumexp, weights = lax.cond(number * tile < indices.shape[1], weigh, nothing)
         decay = jnp.exp2(partial.maximum - maximum)
         listed = keys[0] if pool.values is None else load(pool.values, rows[:, None], channels)
         values = partial.values * decay[:, None] + matmul(weights, listed)
         return _Softmax(maximum, partial.sumexp * decay + sumexp, values)
 
     partial = _empty(together, len(channels))
-    for source in zip(pools, lists, shares, strict=True):
-        partial = loop(0, pl.cdiv(source[2], tile), functools.partial(add_tile, *source), partial)
+    start = split * share
+    for pool, indices in zip(pools, lists, strict=True):
+        first, whole = jnp.maximum(start, 0), pl.cdiv(indices.shape[1], tile)
+        count: Any = min(share, whole) if isinstance(out, _Softmax) else whole
+        if len(pools) > 1 and isinstance(out, _Softmax):
+            count = jnp.minimum(start + share, whole) - first
+        partial = loop(0, count, functools.partial(add_tile, pool, indices, first, count), partial)
+        start -= whole
     if isinstance(out, _Softmax):
         store(out.maximum, token, split, heads, value=partial.maximum)
         store(out.sumexp, token, split, heads, value=partial.sumexp)
         store(out.values, token, split, heads[:, None], channels, value=partial.values)
     else:
         partial.finish(sink, out, token, heads, channels)
+
+
+def _prefetch(pool: Rows, rows: Int[Array, " n"]) -> None:
+    for array in jax.tree.leaves(pool):
+        step = _CACHE_LINE // array.dtype.itemsize
+        prefetch(array, rows[:, None], iota(pl.cdiv(array.shape[1], step)) * step)
 
 
 def _load_channels(pool: Rows, rows: Int[Array, " n"], start: int, end: int) -> Array:

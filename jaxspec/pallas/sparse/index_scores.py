@@ -21,6 +21,7 @@ from jaxspec.pallas.sparse.top_k import maxima_shape, select, write_maxima
 from jaxspec.utils.vmap import planned
 
 _KEYS_PER_WARP = 16  # of a matrix instruction's rows
+_HEADS_PER_RUN = 8  # of its columns, which four threads share
 
 
 class _Keys(NamedTuple):
@@ -96,6 +97,13 @@ def _scores_and_maxima(
     )
 
 
+def _runs(tile: Float[Array, "keys T*H"], num_queries: int) -> list[Float[Array, "keys T run"]]:
+    runs = [tile.reshape(len(tile), num_queries, -1)]
+    while runs[0].shape[2] > _HEADS_PER_RUN:
+        runs = [half for run in runs for half in jnp.split(run, 2, axis=2)]
+    return runs
+
+
 def _score_keys(
     q: Operand,
     weights: Ref,
@@ -135,6 +143,7 @@ def _score_keys(
         # Loaded as the product takes them, or Triton copies them to shared memory for each tile.
         queries = q.load(owners, heads, channels[:, None])
         head_weights = load(weights, owners, heads).astype(jnp.float32)
+        head_weights = _runs(jnp.broadcast_to(head_weights, (len(lanes), len(columns))), together)
         # Each warp stores the scores of its own keys, so that it need not wait for the others.
         cells = iota(len(lanes) // _KEYS_PER_WARP * together)[:, None]
         own_rows = first_row + (cells & together - 1)
@@ -147,8 +156,9 @@ def _score_keys(
             page, slots = locate(tile, places)
             scales = load(keys.scales, page, slots)
             # Keys are the rows, so the sum over heads stays within a few threads.
-            matches = jnp.maximum(matmul(codes, queries), 0) * head_weights
-            sums = jnp.sum(matches.reshape(len(lanes), together, num_heads), axis=2)
+            matches = _runs(jnp.maximum(matmul(codes, queries), 0), together)
+            # A chain of fused multiply-adds; `sum` alone would add in a tree, which half fuses.
+            sums = jnp.sum(functools.reduce(jnp.add, map(jnp.multiply, matches, head_weights)), 2)
             sums = sums.reshape(-1, _KEYS_PER_WARP, together).swapaxes(1, 2).reshape(places.shape)
             positions = first + tile * len(lanes) + places
             exists = (positions < limits) & (page >= 0) & (page < num_pages)

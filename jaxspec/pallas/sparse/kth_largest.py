@@ -1,6 +1,7 @@
-"""Finds the k-th largest sort key within one program, by a search on its value.
+"""Finds the k-th largest sort key within one program, by radix selection (Alabi et al., 2012).
 
-Each step counts the keys at or above a threshold, and keeps the side that holds the k-th.
+Each round makes a histogram of the keys in an interval, and keeps the bin that holds the k-th. No
+key is copied, so no number of close scores can overflow a buffer.
 """
 
 from collections.abc import Callable
@@ -11,14 +12,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Int, UInt32
 
-from jaxspec.core.intrinsics import iota, loop
-from jaxspec.core.sort_keys import score_of, sort_key
+from jaxspec.core.intrinsics import histogram, iota, loop
 from jaxspec.pallas import configs
 
-# Interpolation usually ends the search by then. Bisection always does, within 32 more.
-_GUESSES = 16
-# Scores without ties rarely need more turns than this.
-_USUAL_TURNS = 11
 _TOP = 2**32 - 1
 
 
@@ -32,18 +28,6 @@ class Bracket(NamedTuple):
     high: UInt32[Array, ""]
     from_low: Int[Array, ""]
     from_high: Int[Array, ""]
-
-    def guess(self, k: int) -> UInt32[Array, ""]:
-        """Interpolates the k-th key as if counts fell exponentially, damped towards the middle."""
-        # A float's bits, read as an integer, approximate its logarithm.
-        most, wanted, least = (
-            lax.bitcast_convert_type(jnp.float32(count) + 0.5, jnp.int32)
-            for count in (self.from_low, k, self.from_high)
-        )
-        share = 0.1 + 0.8 * jnp.float32(most - wanted) / jnp.float32(most - least)
-        # Counts fall exponentially only in the upper tail, so the search starts well up the range.
-        share = jnp.where((self.from_high == 0) & (self.from_low > 3 * k), 0.6, share)
-        return sort_key((1 - share) * score_of(self.low) + share * score_of(self.high))
 
 
 # Given the numbers of some words, gives the first position and the sort keys of each.
@@ -99,30 +83,40 @@ class SortKeys(NamedTuple):
 
     def narrow(self, bracket: Bracket, k: int) -> Bracket:
         """Narrows until at most k keys are at or above `low`, or those in the bracket all tie."""
+        # A bin, the count above it and a flag share an int32, so that one reduction finds all.
+        bits = max(min(configs.TOP_K_RADIX_BITS, 30 - k.bit_length()), 1)
+        bins = iota(1 << bits)
 
-        def too_wide(state: tuple[Array, Bracket]) -> Array:
-            low, high, from_low, from_high = state[1]
-            return (from_low > k) & (from_high < k - 1) & (low + 1 < high)
+        def too_wide(bracket: Bracket) -> Array:
+            return (bracket.from_low > k) & (bracket.low + 1 < bracket.high)
 
-        def split(state: tuple[Array, Bracket]) -> tuple[Array, Bracket]:
-            turn, bracket = state
-            low, high, from_low, from_high = bracket
-            guess = bracket.guess(k)  # 0 if either end is infinite
-            cut = jnp.where((turn < _GUESSES) & (guess > 0), guess, low + (high - low >> 1))
-            # With one key too many, or many ties, it is quicker to step past the least key.
-            drops = (from_low == k + 1) | ((turn >= _USUAL_TURNS) & (turn & 3 == 3))
-            low = lax.cond(drops, self.least_from, lambda low: low, low)
-            cut = jnp.where(drops, low + 1, jnp.clip(cut, low + 1, high - 1))
-            count = self.count_from(cut)
-            enough = count >= k
-            return turn + 1, Bracket(
-                jnp.where(enough, cut, low),
-                jnp.where(enough, high, cut),
-                jnp.where(enough, count, from_low),
-                jnp.where(enough, from_high, count),
+        def refine(bracket: Bracket) -> Bracket:
+            low, high, _, from_high = bracket
+            top, reach = high - 1, high - 1 - low
+            shift = jnp.maximum(_bit_length(reach), bits) - bits
+
+            def count(_: Array, tile: Array, counts: Array) -> Array:
+                # Bins run downwards. A key outside the bracket lands in its lowest bin or beyond.
+                return counts + histogram(top - tile >> shift, len(bins))
+
+            counts = self.fold(count, jnp.zeros_like(bins))
+            above = from_high + jnp.cumsum(counts) - counts
+            facts = (above << bits | bins) << 1 | (above + counts > k)
+            facts = jnp.max(jnp.where((above < k) & (above + counts >= k), facts, -1))
+            skipped = jnp.uint32(facts >> 1 & len(bins) - 1) << shift
+            width = jnp.minimum(jnp.uint32(1) << shift, reach + 1 - skipped)
+            inner = Bracket(
+                high - skipped - width, high - skipped, k + (facts & 1), facts >> bits + 1
             )
+            # Otherwise there are fewer than k keys, and all are taken.
+            is_found, whole = (facts >= 0) & (skipped <= reach), bracket._replace(from_low=k)
+            return Bracket(*(jnp.where(is_found, *pair) for pair in zip(inner, whole, strict=True)))
 
-        found = lax.while_loop(too_wide, split, (jnp.int32(0), bracket))[1]
-        lacks_one = (found.from_low > k) & (found.from_high == k - 1)
-        low = lax.cond(lacks_one, self.greatest_below, lambda _: found.low, found.high)
-        return found._replace(low=jnp.maximum(low, found.low))
+        return lax.while_loop(too_wide, refine, bracket)
+
+
+def _bit_length(x: UInt32[Array, ""]) -> UInt32[Array, ""]:
+    """From the exponent of its top bits as a float, which holds them without rounding."""
+    leading = jnp.float32(jnp.where(x >> 8 > 0, x >> 8, x))
+    exponent = lax.bitcast_convert_type(leading, jnp.uint32) >> 23
+    return jnp.where(x >> 8 > 0, exponent - 118, exponent - 126)

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxspec import Sampling, probabilities, sample
+from jaxspec.core.logit_stats import Rows
 from jaxspec.core.rng import coin_from_bits, exponential_from_bits
+from jaxspec.pallas.sampling.softmax_stats import softmax_stats
 from tests.support import (
     ROOT,
     assert_distributed,
@@ -122,7 +124,7 @@ def test_rounding_rarely_changes_the_token():
 @each_kernel
 @pytest.mark.parametrize("top_k", [2, 3, 4])
 def test_likely_tokens_that_share_a_lane_of_the_shortlist(implementation, top_k):
-    logits = np.full(33_001, -9, jnp.bfloat16)
+    logits = np.full(33_001, -9, np.float32)
     logits[[5, 4101, 32_773, 77, 8197]] = 4, 3, 2, 1, 0
     draws = [
         [
@@ -133,6 +135,35 @@ def test_likely_tokens_that_share_a_lane_of_the_shortlist(implementation, top_k)
     ]
     assert draws[0] == draws[1]
     assert set(draws[0]) <= set([5, 4101, 32_773, 77][:top_k])
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, slow(jnp.float16)])
+def test_the_kernels_cut_a_long_row_where_the_definition_does(implementation, dtype):
+    """Cuts within the histogram of values, at its end, and across zero from the maximum."""
+    shifts, noise = [0, -8, -40], np.random.default_rng(0).normal(0, 3, 5000)
+    filters = [
+        (0, 0.95, 0),
+        (0, 0.9999, 0),
+        (50, 0.9, 0),
+        (3000, 0.5, 0),
+        (0, 1, 1e-4),
+        (9, 1, 0.3),
+    ]
+    rows = [(noise + shift).astype(dtype) for shift in shifts]
+    rows.append(np.where(np.arange(5000) < 7, rows[0], -INF).astype(dtype))
+
+    @jax.jit
+    def cuts(logits, sampling):
+        (found,) = softmax_stats([Rows(logits, sampling)], filtered=True, backend=implementation)
+        return found.cuts, found.totals
+
+    for settings in filters:
+        found = cuts(np.stack(rows), Sampling(1.0, *settings).broadcast())
+        for row, cut, total in zip(np.float64(rows), *found, strict=True):
+            probs = expected_probs(row, 1.0, *settings)
+            np.testing.assert_array_equal((row >= cut) & (row > -INF), probs > 0)
+            np.testing.assert_allclose(total, 1 / probs.max(), rtol=1e-5)
 
 
 def test_greedy_takes_the_lowest_of_tied_ids(implementation):

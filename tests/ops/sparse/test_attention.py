@@ -9,6 +9,7 @@ import pytest
 from jaxspec import fp8, sparse_attention
 from jaxspec.core.rows import Rows
 from jaxspec.ops.sparse.attention_pools import attend_to_pools
+from jaxspec.utils import devices
 from tests.support import slow
 
 NAN = float("nan")
@@ -70,13 +71,26 @@ def test_an_fp8_pool(implementation, fp8_dtype, width, value_dim, group_size):
 
 @pytest.mark.parametrize("splits", [1, 8, 16, 32])
 def test_the_sink_counts_once_and_empty_splits_not_at_all(implementation, splits):
-    pool, indices = np.float32([[NAN], [4], [4], [4]]), np.full((2, 32), -1)
-    indices[0, [0, 1, 31]] = 1, 2, 3
-    options = {"scale": 1, "split_size": 32 // splits, "implementation": implementation}
+    pool, indices = np.float32([[NAN], [4], [4], [4]]), np.full((2, 512), -1)
+    indices[0, [0, 16, 511]] = 1, 2, 3
+    options = {"scale": 1, "split_size": 512 // splits, "implementation": implementation}
     out = sparse_attention(
         np.zeros((2, 3, 1)), pool, indices, sink=np.float32([0, -np.inf, 500]), **options
     )
     np.testing.assert_allclose(out[..., 0], [[3, 4, 0], [0, 0, 0]], rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("split_size", [128, 999])
+@pytest.mark.slow_repeats
+def test_hoppers_tiles_and_prefetches(implementation, split_size):
+    q, pool, indices, sink = random_case(jnp.bfloat16, 4, 128, 150)
+    options = {"scale": 0.1, "sink": sink, "value_dim": 128}
+    with devices.assume("sm_90"):
+        actual = sparse_attention(
+            q, pool, indices, split_size=split_size, implementation=implementation, **options
+        )
+    expected = expected_attention(q, pool, indices, **options)
+    np.testing.assert_allclose(actual.astype(jnp.float32), expected, atol=1e-2)
 
 
 def test_large_scores_do_not_overflow(implementation):
@@ -130,7 +144,7 @@ def test_bad_arguments_are_named(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("rotary", "value_dim", "split_size"), [(16, 64, 16), slow(16, 48, None), slow(32, 64, 7)]
+    ("rotary", "value_dim", "split_size"), [(16, 64, 16), slow(16, 48, None), slow(32, 64, 32)]
 )
 def test_two_pools_whose_rotary_channels_are_not_quantised(
     implementation, rotary, value_dim, split_size

@@ -61,6 +61,17 @@ def test_a_stable_sort_agrees(implementation, size, k, seed):
     ]
 
 
+@settings(max_examples=40)
+@given(st.lists(st.floats(width=32), min_size=1, max_size=6), st.integers(0, 2**32))
+def test_any_floats_however_far_apart_or_tied(implementation, values, seed):
+    random = np.random.default_rng(seed)
+    bits = random.choice(np.float32(values), (1, 70)).view(np.uint32)
+    scores = (bits ^ random.choice(np.uint32([0, 0, 1, 256]), bits.shape)).view(np.float32)
+    indices = top_k_indices(scores, [70], 20, implementation=implementation)
+    with np.errstate(invalid="ignore"):
+        assert indices.tolist() == [expected_top_k(scores[0], 70, 20)]
+
+
 def test_short_rows_and_rows_of_few_numbers_in_a_long_table(implementation):
     scores = np.random.default_rng(0).normal(size=(3, 9001)).astype(np.float32)
     scores[2, 400:] = NAN

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.extend.random import threefry2x32_p
 
-from jaxspec.core.intrinsics import iota, load, loop, pick, store
+from jaxspec.core.intrinsics import histogram, iota, load, loop, pick, store
 from jaxspec.pallas.lowering import LoweringError, launch, programs_in
 
 FLOATS = np.float32(
@@ -64,6 +64,11 @@ FUNCTIONS = {
     "product": (INTEGERS, lambda x: jnp.prod(x | 1) + jnp.argmin(x)),
     "an element": (INTEGERS, lambda x: x[1] + x[-2] * x[jnp.max(x) & 5] + (x > 0)[4]),
     "slices": (INTEGERS, lambda x: x.reshape(4, 4)[1:3, ::2].sum() + x.reshape(4, 4)[:, 2].max()),
+    "halves": (
+        INTEGERS,
+        lambda x: jnp.subtract(*jnp.split(x.reshape(2, 4, 2), 2, 1)).max((0, 2))[1],
+    ),
+    "histogram": (INTEGERS.view(np.uint32), lambda x: histogram(x, 16)),
     "functions of bfloat16": (FLOATS.astype(jnp.bfloat16), in_bfloat16),
     "a short product": (FLOATS, lambda x: (jnp.eye(4) @ jnp.float32(x > 0).reshape(4, 4)).ravel()),
     "long shifts left": (AMOUNTS, lambda n: (-77 << n) ^ (n << 32)),
