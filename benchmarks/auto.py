@@ -96,7 +96,10 @@ def simulated(batch: int) -> tuple[Run, dict[Any, Any]]:
 def real(name: str, drafts: list[str]) -> tuple[Run, dict[Any, Any]]:
     target, chat, drafters = models.load(name), models.load_tokenizer(name).chat, {"plain": None}
     for draft in drafts:
-        drafter = models.load_drafter(draft, target, num_drafts="auto")
+        if draft.isdigit():
+            drafter: Any = jaxspec.ModelDrafter(target.first_layers(int(draft)), "auto")
+        else:
+            drafter = models.load_drafter(draft, target, num_drafts="auto")
         most = getattr(drafter, "max_drafts", FIXED[-1])
         for length in *sorted({min(n, most) for n in FIXED}), "auto":
             drafters[draft, length] = dataclasses.replace(drafter, num_drafts=length)
@@ -113,7 +116,9 @@ def real(name: str, drafts: list[str]) -> tuple[Run, dict[Any, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.auto", description=__doc__)
     parser.add_argument("--target", metavar="ID")
-    parser.add_argument("--draft", metavar="ID", nargs="+", default=[])
+    parser.add_argument(
+        "--draft", metavar="ID", nargs="+", default=[], help="or a number of layers"
+    )
     parser.add_argument("--batch", type=int, default=1, help="for the simulation")
     parser.add_argument("--tokens", type=int, default=64, help="for each prompt")
     options = parser.parse_args()

@@ -21,7 +21,7 @@ from jaxspec.decoding.engine import bytes_of
 from jaxspec.models.experts import Experts
 from jaxspec.utils.vmap import over_rows
 
-CONTEXT, DRAFTS, NEW_TOKENS, BATCHES = 2**15, 3, 48, (1, 16)
+CONTEXT, DRAFTS, NEW_TOKENS, BATCHES = 2**15, 3, 128, (1, 16)
 # As many layers as fit, beside the head, in the 60 GB that JAX takes of an H100.
 MODELS = {
     "GLM-5.2": published.first_layers(published.GLM_52, 7),
@@ -74,7 +74,8 @@ def measure(target: Any, head: Any, batch: int, rate: float) -> dict[str, float]
     run(target, head, batch, 4)  # compiles
     seconds, num_steps = run(target, head, batch)
     _experts_read.clear()
-    run(*counting(target, head), batch)
+    # This text may part from the timed one at a near-tie, so it has its own number of steps.
+    _, num_counted = run(*counting(target, head), batch)
     jax.effects_barrier()
 
     def dense_bytes(module: Any) -> int:
@@ -83,7 +84,7 @@ def measure(target: Any, head: Any, batch: int, rate: float) -> dict[str, float]
     expert = bytes_of(_mixtures(head)[0].experts) / target.config.experts.count
     dense = dense_bytes(target) - bytes_of(target.embed_tokens)
     dense += DRAFTS * (dense_bytes(head) + bytes_of(target.embeddings.output_weight))
-    limit = (dense + expert * sum(_experts_read) / num_steps) / rate / 1e3
+    limit = (dense + expert * sum(_experts_read) / num_counted) / rate / 1e3
     step = 1e3 * seconds / num_steps
     figures = {"step_ms": step, "limit_ms": limit, "share_of_limit": limit / step}
     return figures | {"experts_per_pass": float(np.mean(_experts_read))}

@@ -16,6 +16,7 @@ from tests.support import ROOT, examples
         "kernels.md",
         "models.md",
         "own-model.md",
+        pytest.param("processors.md", marks=pytest.mark.slow),
         pytest.param("sparse-training.md", marks=pytest.mark.slow),
         "verification.md",
     ],
@@ -29,5 +30,6 @@ def test_examples_pass_their_own_assertions(name):
 def test_the_reference_has_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
     modules = jaxspec, jaxspec.fp8, jaxspec.models, jaxspec.training, jaxspec.diagnostics
+    modules += jaxspec.adapters, jaxspec.processors
     names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"`(jaxspec\.)?{name}\b", page)] == []

@@ -1,9 +1,12 @@
 """The host's loop: fill the slots, run the device for a while, collect, and again."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -11,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxspec.decoding import sizing
-from jaxspec.decoding.engine import Engine
+from jaxspec.decoding.engine import Engine, bytes_of
 from jaxspec.decoding.inputs import Job, pad_rows, round_up
 from jaxspec.decoding.pacing import Pacer, pacer_for
 from jaxspec.decoding.programs import MOST_STEPS
@@ -68,6 +71,10 @@ class Loop:
         self.memory.check_fits(job.requests, self.num_slots)
         self.rules = sizing.rules(job, engine, self.memory, self.num_slots, prompt_cache)
         self.schedulers = [Scheduler(queue, self.num_slots, self.rules) for queue in self.queues]
+        longest = round_up(max(len(request.prompt) for request in job.requests))
+        self._latest = _latest_step(
+            (engine.plan, self.num_slots, longest, bytes_of(engine.weights))
+        )
         if job.lengths:
             engine.num_drafts = self._pacer.choose()[0]
 
@@ -84,16 +91,16 @@ class Loop:
             if self.cache is None
             else self.cache.lent(self.engine, self.schedulers)
         ):
-            count = 1
             while self.fill():
+                fitting = int(np.clip(seconds_per_visit / self._latest.seconds, 1, MOST_STEPS))
+                count = meshes.least(fitting, self.engine.plan.mesh)
                 started, before = self._clock(), self.num_steps
                 if self.job.lengths:
                     self._visit_at_best_length(count, on_steps)
                 else:
                     self._visit(count, on_steps)
                 self.seconds += (seconds := self._clock() - started)
-                fitting = seconds_per_visit * (self.num_steps - before) / max(seconds, 1e-6)
-                count = meshes.least(int(np.clip(fitting, 1, MOST_STEPS)), self.engine.plan.mesh)
+                self._latest.seconds = max(seconds, 1e-6) / max(self.num_steps - before, 1)
 
     def fill(self) -> bool:
         """Gives slots and pages to as many requests as can have them; False if all are done."""
@@ -228,6 +235,17 @@ class Loop:
 
     def _clock(self) -> float:
         return time.perf_counter() - self.engine.compiler.seconds
+
+
+@dataclasses.dataclass
+class _Step:
+    seconds: float = math.inf
+
+
+@functools.lru_cache(64)
+def _latest_step(setting: Hashable) -> _Step:
+    """A call like an earlier one need not spend a visit on timing a single step."""
+    return _Step()
 
 
 def _for_any_length(options: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Pacer:
         self._reached, self._accepted = np.zeros((2, lengths[-1]))
         self._have_run: set[int] = set()
         self._best = self._last = self._steady_steps = self._steps_since_draft = 0
-        self._savings = 0.0
+        self._savings, self._run = 0.0, _TRIAL_STEPS
 
     def choose(self) -> tuple[int, int]:
         """A number of drafts, and the most steps to take with it."""
@@ -44,9 +44,11 @@ class Pacer:
         rival = max(self.costs.keys() - {self._best}, key=self._rate)
         # Its cost may be what is wrong, so the best length's stands for it.
         loss = _TRIAL_STEPS * self.costs[self._best] * self._shortfall(rival)
+        # Even an equal rival costs visits to the host. Only at rest has a trial much to tell.
+        loss += self.costs[self._best] if self._best else 0
         if self._steady_steps >= _HALF_LIFE and self._savings >= loss:
             return rival, _TRIAL_STEPS
-        return self._best, max(self._steady_steps, _TRIAL_STEPS)
+        return self._best, self._run
 
     def record(
         self, length: int, num_steps: int, seconds: float, accepted: Int[np.ndarray, " n"]
@@ -59,6 +61,7 @@ class Pacer:
         self._time(length, seconds / num_steps, num_steps)
         if length == self._best:
             self._steady_steps += num_steps
+            self._run = max(self._run, self._steady_steps)
             self._savings += _PROBING * seconds
         elif self._steady_steps:
             self._steady_steps = 1
@@ -69,6 +72,7 @@ class Pacer:
             return self._rate(length) / (1 if length == self._best else hurdle)
 
         if len(self.costs) > 1 and (best := max(self.lengths, key=merit)) != self._best:
+            self._run = self._run if best and self._best else _TRIAL_STEPS
             self._best, self._steady_steps = best, 0
 
     def charge(self, seconds: float) -> None:

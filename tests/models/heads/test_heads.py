@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxspec import Sampling, Status, TopKTree, decode_step, generate, init, models, testing
 from jaxspec.decoding import prefill
+from jaxspec.ops.linear import project
 from jaxspec.training.teacher_forcing import teacher_force
 from tests.checkpoints import FIXTURES, copy_of, edit_tensors
 from tests.support import assert_distributed
@@ -74,7 +75,7 @@ def test_training_sees_the_block_that_drafting_does_and_the_recorded_confidence(
         wanted = jnp.arange(len(text) - 1) == len(prompt) - 1
         rows = teacher_force(KEY, head, tables, text, features, wanted)
         states, positions, _, links = jax.tree.map(lambda x: x[:3], rows)
-        linked = 0 if links.vector is None else links.vector @ head.successors.T
+        linked = 0 if links.vector is None else project(links.vector, [head.successors])[0]
         return tables.logits(states) + linked, positions, links.confidence
 
     logits, positions, confidence = force(target, head)
