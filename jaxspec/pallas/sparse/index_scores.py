@@ -142,8 +142,8 @@ def _score_keys(
         owners, heads = first_row + lax.div(columns, jnp.int32(num_heads)), columns & num_heads - 1
         # Loaded as the product takes them, or Triton copies them to shared memory for each tile.
         queries = q.load(owners, heads, channels[:, None])
-        head_weights = load(weights, owners, heads).astype(jnp.float32)
-        head_weights = _runs(jnp.broadcast_to(head_weights, (len(lanes), len(columns))), together)
+        of_columns = load(weights, owners, heads).astype(jnp.float32)
+        head_weights = _runs(jnp.broadcast_to(of_columns, (len(lanes), len(columns))), together)
         # Each warp stores the scores of its own keys, so that it need not wait for the others.
         cells = iota(len(lanes) // _KEYS_PER_WARP * together)[:, None]
         own_rows = first_row + (cells & together - 1)
