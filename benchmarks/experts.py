@@ -21,7 +21,7 @@ from jaxspec.decoding.engine import bytes_of
 from jaxspec.models.experts import Experts
 from jaxspec.utils.vmap import over_rows
 
-CONTEXT, DRAFTS, NEW_TOKENS, BATCHES = 2**15, 3, 128, (1, 16)
+CONTEXT, DRAFTS, NEW_TOKENS, BATCHES = 2**15, 3, 48, (1, 16)
 # As many layers as fit, beside the head, in the 60 GB that JAX takes of an H100.
 MODELS = {
     "GLM-5.2": published.first_layers(published.GLM_52, 7),

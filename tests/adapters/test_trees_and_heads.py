@@ -152,7 +152,9 @@ def test_a_head_trains_saves_and_drafts(kind, tmp_path):
     target, prompts = for_heads(random_weights()), [[i % 11, i // 11] for i in range(64)]
     corpus = training.record(KEY, target, prompts, training.taps_for(kind, target), length=16)
     untrained = training.new_head(KEY, kind, target, corpus)
-    models.save_head(training.distil(KEY, untrained, target, corpus, steps=120), tmp_path)
+    models.save_head(
+        training.train_head(KEY, kind, target, prompts, length=16, steps=120), tmp_path
+    )
     shape = {"num_drafts": 2, "tree": TopKTree(2, 2, 4) if kind == "eagle3" else None}
     drafters = untrained.drafter(target, **shape), models.load_drafter(tmp_path, target, **shape)
     options = {"max_new_tokens": 14, "sampling": GREEDY, "capacity": 16}

@@ -48,10 +48,11 @@ def filter_row(source: Rows, row: Int[Array, ""]) -> None:
         return find_cut(sampling, search, whole.total, total)
 
     def by_histogram() -> tuple[Array, Array]:
-        keys = ThresholdSearch(source.logits.dtype, whole.row_max, whole.row_max)
+        top = jnp.where(whole.row_max == 0, 0, whole.row_max)  # the higher of the two zeros
+        keys = ThresholdSearch(source.logits.dtype, top, top)
         counted = ValueCounts.read(source, row, keys)
         cut, kept = find_cut(sampling, counted, whole.total, counted.total)
-        depth = keys.key_of(whole.row_max) - keys.key_of(cut)
+        depth = keys.key_of(top) - keys.key_of(cut)
         is_within = (cut > -math.inf) & (depth < len(counted.counts) - 1)
         is_within &= jnp.sum(counted.counts) >= sampling.top_k
         return lax.cond(is_within | whole.greedy, lambda: (cut, kept), by_bisection)

@@ -120,9 +120,8 @@ def _attend_split(
         places = number * tile + iota(tile)
         rows = load(indices, token, places, fill=PADDING)
         if size.prefetches and share > 1:
-            _prefetch(
-                pool, load(indices, token, places + tile, fill=PADDING, where=turn + 1 < count)
-            )
+            later = load(indices, token, places + tile, fill=PADDING, where=turn + 1 < count)
+            _prefetch(pool, later)
         keys = [_load_channels(pool, rows, *part).astype(q.dtype) for part in parts]
         # Scaled apart, since Triton would chain the products and repeat one in each warp group.
         products = [

@@ -109,10 +109,8 @@ class SortKeys(NamedTuple):
                 high - skipped - width, high - skipped, k + (facts & 1), facts >> bits + 1
             )
             # Otherwise there are fewer than k keys, and all are taken.
-            is_found, whole = (
-                (facts >= 0) & (skipped <= reach),
-                bracket._replace(from_low=jnp.int32(k)),
-            )
+            is_found = (facts >= 0) & (skipped <= reach)
+            whole = bracket._replace(from_low=jnp.int32(k))
             return Bracket(*(jnp.where(is_found, *pair) for pair in zip(inner, whole, strict=True)))
 
         return lax.while_loop(too_wide, refine, bracket)

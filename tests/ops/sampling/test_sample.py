@@ -153,6 +153,8 @@ def test_the_kernels_cut_a_long_row_where_the_definition_does(implementation, dt
     rows = [(noise + shift).astype(dtype) for shift in shifts]
     rows.append(np.where(np.arange(5000) < 7, rows[0], -INF).astype(dtype))
 
+    rows.append(np.append([0.0, -0.0] * 40, -abs(noise[80:])).astype(dtype))
+
     @jax.jit
     def cuts(logits, sampling):
         (found,) = softmax_stats([Rows(logits, sampling)], filtered=True, backend=implementation)
