@@ -81,7 +81,7 @@ def free_compiled_code():
 
 
 def pytest_runtest_setup(item):
-    tiny = not (HAS_GPU or item.get_closest_marker("hub"))
+    tiny = not (HAS_GPU or item.get_closest_marker("hub") or item.get_closest_marker("optimised"))
     jax.config.update("jax_disable_most_optimizations", tiny)
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -15,7 +15,7 @@ from tests.support import ROOT, examples
         "indexer.md",
         "kernels.md",
         "models.md",
-        "own-model.md",
+        pytest.param("own-model.md", marks=pytest.mark.slow),
         pytest.param("processors.md", marks=pytest.mark.slow),
         pytest.param("sparse-training.md", marks=pytest.mark.slow),
         "verification.md",

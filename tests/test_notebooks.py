@@ -28,7 +28,8 @@ def figures(notebook):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_is_committed_with_its_figures(path):
+def test_a_notebook_runs_and_is_committed_with_its_figures(path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # at these sizes they mostly compile
     notebook, (sizes, claim) = nbformat.read(path, as_version=4), RUNS[path.stem]
     committed = figures(notebook)
     (parameters,) = [

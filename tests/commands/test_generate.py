@@ -62,6 +62,7 @@ def test_raw_text_is_announced_unless_asked_for(command, tmp_path):
     assert "template" not in errors()
 
 
+@pytest.mark.slow
 def test_text_that_streaming_holds_back_is_printed_at_the_end(command, tmp_path):
     add_tokenizer(tmp_path / "target", ["a", *(f"<0x{byte:02X}>" for byte in range(65, 111))])
     text = json.loads(command("a", "--json")[1])["text"]

@@ -165,6 +165,7 @@ def test_similar_calls_compile_nothing(caplog):
         assert "Compiling" in caplog.text
 
 
+@pytest.mark.slow
 def test_64_bit_mode_changes_nothing():
     expected = generate(KEY, TARGET, ModelDrafter(SMALL), [1, 2, 3], max_new_tokens=10)
     with jax.enable_x64(True):

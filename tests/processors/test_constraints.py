@@ -72,6 +72,7 @@ def test_texts_match_and_have_the_masked_targets_distribution():
     assert_distributed([texts.index(tuple(result.tokens)) for result in results], chances)
 
 
+@pytest.mark.slow
 def test_each_prompt_has_its_own_pattern_of_any_size():
     target, each = Trigram.random(0, 6), ["b{2}", "a{300}"]
     constraints = [processors.regex(pattern, tokenizer_of(PIECES)) for pattern in each]

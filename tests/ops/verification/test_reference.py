@@ -240,6 +240,7 @@ def draft_and_verify(key, implementation, target, drafter):
 @emulation_is_slow
 @pytest.mark.parametrize("num_drafts", [*map(slow, LENGTHS[:-1]), LENGTHS[-1]])
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_default_gives_whole_texts_the_targets_distribution(implementation, num_drafts):
     target, drafter = language_models(2, num_drafts, zeros=False)
     models = [list(map(logits_of, model)) for model in (target, drafter)]
