@@ -32,9 +32,11 @@ from jaxspec.ops import streams
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.ops.gated_delta import gated_delta
 from jaxspec.ops.linear import project
-from jaxspec.ops.norm import rms_norm
+from jaxspec.ops.norm import rms_norm, rotated_norm
 from jaxspec.ops.sparse.attention_pools import attend_to_pools
 from jaxspec.ops.sparse.grouped_matmul import grouped_matmul
+from jaxspec.ops.sparse.pooling import pool_runs
+from jaxspec.ops.sparse.row_write import write_rows
 from jaxspec.pallas.lowering import Program, programs_in
 from jaxspec.utils import devices
 from jaxspec.utils.vmap import assume_batch
@@ -152,8 +154,8 @@ def _append(key: Array, **options: Any) -> Any:
     return cache.append(places, q, q[:, :8], q[:, 8:16], (jnp.ones((5, 64)),) * 2, **options)[1]
 
 
-def _grouped_matmul(stored: str, key: Array, **options: Any) -> Any:
-    x, shape = jax.random.normal(key, (16384, 4096), jnp.bfloat16), (256, 4096, 4096)
+def _grouped_matmul(stored: str, num_rows: int, key: Array, **options: Any) -> Any:
+    x, shape = jax.random.normal(key, (num_rows, 4096), jnp.bfloat16), (256, 4096, 4096)
     plain = stored == "bfloat16"
     matrices = jnp.zeros(shape, x.dtype) if plain else _quantized(*shape, is_fp4=stored == "FP4")
     return grouped_matmul(x, matrices, jnp.arange(len(x)), **options)
@@ -162,7 +164,16 @@ def _grouped_matmul(stored: str, key: Array, **options: Any) -> Any:
 def _connect_streams(key: Array, **options: Any) -> Any:
     x = jax.random.normal(key, (4, 4, 4096), jnp.bfloat16)
     weights = streams.Weights(jnp.zeros((24, 16384)), jnp.ones(3), jnp.zeros(24))
-    return streams.connect(x, weights, streams.Options(1e-6, 1e-6, 20), **options)
+    return streams.connect(x, weights, x[0, 0], streams.Options(1e-6, 1e-6, 20), **options)
+
+
+def _compress(key: Array, **options: Any) -> Any:
+    x, ring = jax.random.normal(key, (4, 1024), jnp.bfloat16), jnp.zeros((70, 2, 1024))
+    entries = pool_runs(ring, (x, x), ring[:4, 0], jnp.int32(0), 512, **options)
+    turns = (jnp.ones((1, 32)),) * 2
+    entries = rotated_norm(entries[:, None], entries[0], 1e-6, turns, **options)[:, 0]
+    pool = RowFormat(512, 64, 64, fp8.resolve().dtype).empty(4096)
+    return write_rows(pool, jnp.arange(1), entries, **options)
 
 
 def _gated_delta(key: Array, **options: Any) -> Any:
@@ -209,9 +220,13 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "FP8, many rows": functools.partial(_project_fp8, 256, 1),
     },
     "hyper-connections": {"V4": _connect_streams},
+    "compressor": {"V4": _compress},
     "gated delta rule": {"Qwen3.5": _gated_delta},
     "experts": {
-        name: functools.partial(_grouped_matmul, name) for name in ("bfloat16", "FP8", "FP4")
+        "bfloat16": functools.partial(_grouped_matmul, "bfloat16", 16384),
+        "FP8": functools.partial(_grouped_matmul, "FP8", 16384),
+        "FP4": functools.partial(_grouped_matmul, "FP4", 16384),
+        "FP4, few rows": functools.partial(_grouped_matmul, "FP4", 24),
     },
 }
 

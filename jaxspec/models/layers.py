@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from jaxspec.models.sharding import Splittable
 from jaxspec.ops.linear import project
-from jaxspec.ops.norm import rms_norm
+from jaxspec.ops.norm import Turns, rms_norm, rotated_norm
 from jaxspec.utils.meshes import MODEL
 
 
@@ -101,8 +101,13 @@ def add_projection(
     return project(x, [layer.weight.get_value()], residual=residual)[0]
 
 
-def apply_norm(layer: nnx.RMSNorm, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
-    return rms_norm(x, layer.scale[...], layer.epsilon)  # type: ignore[index]
+def apply_norm(
+    layer: Any, x: Float[Array, "*rows hidden"], turns: Turns | None = None
+) -> Float[Array, "*rows hidden"]:
+    """An `nnx.RMSNorm` in one launch, with `rotate_last_pairs` if there are `turns`."""
+    if turns is not None:
+        return rotated_norm(x[:, None], layer.scale[...], layer.epsilon, turns)[:, 0]
+    return rms_norm(lax.collapse(x, 0, -1), layer.scale[...], layer.epsilon).reshape(x.shape)
 
 
 def _are_plain(*layers: Linear) -> bool:

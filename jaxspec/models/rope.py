@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.models.checkpoint import CheckpointError
 from jaxspec.models.config_keys import POSITIVE, SIZE, TEXT, Json, read, section
+from jaxspec.ops import norm
 from jaxspec.ops.attention import kv_cache
 
 _STRETCH = "factor", "original_max_position_embeddings"
@@ -100,9 +101,7 @@ class Rope:
             return 1.0
         return self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
 
-    def turns(
-        self, positions: Int[Array, " T"], width: int
-    ) -> tuple[Float[Array, "T pairs"], Float[Array, "T pairs"]]:
+    def turns(self, positions: Int[Array, " T"], width: int) -> norm.Turns:
         """The cosine and the sine of each pair's angle, times the gain."""
         angles = positions[:, None].astype(jnp.float32) * self.frequencies(width)[None]
         return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
@@ -117,13 +116,7 @@ class Rope:
         self, x: Float[Array, "T heads D"], positions: Int[Array, " T"], width: int
     ) -> Float[Array, "T heads D"]:
         """Interleaved (GPT-J) RoPE on the last `width` channels."""
-        kept, pairs = x[..., :-width], x[..., -width:].reshape(*x.shape[:2], -1, 2)
-        turned = jnp.stack(self._turn(pairs[..., 0], pairs[..., 1], positions), axis=-1)
-        return jnp.concatenate([kept, turned.reshape(*x.shape[:2], -1).astype(x.dtype)], axis=-1)
-
-    def _turn(self, a: Array, b: Array, positions: Int[Array, " T"]) -> list[Array]:
-        cos, sin = (table[:, None] for table in self.turns(positions, 2 * a.shape[-1]))
-        return [a * cos - b * sin, a * sin + b * cos]
+        return norm.rotate_last_pairs(x, self.turns(positions, width))
 
 
 def _subset(config: Json, *keys: str) -> Json:

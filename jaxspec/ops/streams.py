@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from jaxspec.core.sinkhorn import sinkhorn
 from jaxspec.dispatch import Implementation, resolve, run, suits_fusion, with_gradient_of
+from jaxspec.ops.norm import plain_norm
 from jaxspec.pallas import streams as kernels
 from jaxspec.utils.vmap import over_rows
 
@@ -47,22 +48,27 @@ def merge(
 def connect(
     x: Float[Array, "T N hidden"],
     weights: Weights,
+    gain: Float[Array, " hidden"],
     options: Options,
     implementation: Implementation | None = None,
 ) -> tuple[Float[Array, "T hidden"], Float[Array, "T N"], Float[Array, "T N N"]]:
-    """A block's input, its output's gain in each stream, and each stream's share in each."""
+    """A block's input, its output's gain in each stream, and each stream's share in each.
+
+    The input is the merged stream after RMSNorm, with this `gain`.
+    """
     count, implementation = x.shape[1], resolve(implementation)
 
-    def plain(weights: Weights, x: Array) -> tuple[Array, Array, Array]:
-        merged, logits = merge(x, weights, options)
+    def plain(shared: tuple[Weights, Array], x: Array) -> tuple[Array, Array, Array]:
+        merged, logits = merge(x, shared[0], options)
         balance = functools.partial(sinkhorn, steps=options.sinkhorn_steps, epsilon=options.epsilon)
         mixture = jax.vmap(balance)(logits[:, count:].reshape(-1, count, count))
+        merged = plain_norm(merged, shared[1], options.norm_epsilon)
         return merged, 2 * jax.nn.sigmoid(logits[:, :count]), mixture
 
-    def fused(weights: Weights, x: Array) -> tuple[Array, Array, Array]:
-        kernel = functools.partial(kernels.connect, x, weights, options)
-        return run(implementation, lambda: plain(weights, x), kernel)
+    def fused(shared: tuple[Weights, Array], x: Array) -> tuple[Array, Array, Array]:
+        kernel = functools.partial(kernels.connect, x, *shared, options)
+        return run(implementation, lambda: plain(shared, x), kernel)
 
-    if count & count - 1 or not suits_fusion(x):
-        return plain(weights, x)
-    return with_gradient_of(plain, functools.partial(over_rows, fused))(weights, x)
+    if count & count - 1 or not suits_fusion(x, gain):
+        return plain((weights, gain), x)
+    return with_gradient_of(plain, functools.partial(over_rows, fused))((weights, gain), x)

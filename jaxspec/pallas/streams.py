@@ -1,4 +1,4 @@
-"""A hyper-connection's gates and its merged stream, in two launches where XLA takes 80."""
+"""A hyper-connection's gates and its block's input, in two launches where XLA takes 80."""
 
 import functools
 from typing import Any
@@ -12,13 +12,14 @@ from jaxtyping import Float
 from jaxspec.core.intrinsics import Ref, iota, load, store
 from jaxspec.core.sinkhorn import sinkhorn
 from jaxspec.pallas.lowering import Backend, launch
+from jaxspec.pallas.norm import normalised
 from jaxspec.pallas.operands import matmul, matrix_axis
 
 _TOKENS, _CHANNELS = 16, 128
 
 
 def connect(
-    x: Float[Array, "T N hidden"], weights: Any, options: Any, backend: Backend
+    x: Float[Array, "T N hidden"], weights: Any, gain: Array, options: Any, backend: Backend
 ) -> tuple[Float[Array, "T hidden"], Float[Array, "T N"], Float[Array, "T N N"]]:
     """N must be a power of two."""
     (count, num_streams, hidden), (matrix, *rest) = x.shape, weights
@@ -33,6 +34,7 @@ def connect(
         x,
         sums,
         *rest,
+        gain,
         out=(jax.ShapeDtypeStruct((count, hidden), x.dtype), *gates),
         grid=(count,),
         num_warps=8,
@@ -51,12 +53,12 @@ def _project_streams(x: Ref, matrix: Ref, out: tuple[Ref, Ref]) -> None:
 
 
 def _merge_streams(
-    x: Ref, sums: tuple[Ref, Ref], scales: Ref, biases: Ref, out: tuple[Ref, ...], *, options: Any
+    x: Ref, sums: tuple[Ref, Ref], scales: Ref, biases: Ref, gain: Ref, out: Ref, *, options: Any
 ) -> None:
     (_, count, hidden), token = x.shape, pl.program_id(0)
     splits, streams, channels = iota(sums[1].shape[1]), iota(count), iota(hidden)
     values = load(x, token, streams[:, None], channels).astype(jnp.float32)
-    squares = jnp.sum(load(sums[1], token, splits))
+    squares, gains = jnp.sum(load(sums[1], token, splits)), load(gain, channels)
     factor = lax.rsqrt(squares / (count * hidden) + options.norm_epsilon)
 
     def logits(kind: int, gates: Array) -> Array:
@@ -66,7 +68,8 @@ def _merge_streams(
 
     reads, writes, mixing = logits(0, streams), logits(1, streams), logits(2, iota(count**2))
     shares = jax.nn.sigmoid(reads) + options.epsilon
-    store(out[0], token, channels, value=jnp.sum(shares[:, None] * values, axis=0))
+    merged = jnp.sum(shares[:, None] * values, axis=0).astype(x.dtype).astype(jnp.float32)
+    store(out[0], token, channels, value=normalised(merged, gains, hidden, options.norm_epsilon))
     store(out[1], token, streams, value=2 * jax.nn.sigmoid(writes))
     mixture = sinkhorn(mixing.reshape(count, count), options.sinkhorn_steps, options.epsilon)
     store(out[2], token, streams[:, None], streams, value=mixture)

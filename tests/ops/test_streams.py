@@ -6,12 +6,13 @@ import scipy.special
 from jaxspec.ops import streams
 
 
-def test_the_gates_and_the_merged_stream(implementation):
+def test_the_gates_and_the_blocks_input(implementation):
     random, options = np.random.default_rng(0), streams.Options(1e-6, 1e-6, 20)
     x = random.normal(size=(2, 9, 4, 40)).astype(jnp.bfloat16)
     weights = streams.Weights(*(random.normal(size=s).astype("f4") for s in ((24, 160), 3, 24)))
     weights = weights._replace(matrix=weights.matrix / 16)
-    connect = jax.vmap(lambda x: streams.connect(x, weights, options, implementation))
+    gain = random.normal(size=40).astype(x.dtype)
+    connect = jax.vmap(lambda x: streams.connect(x, weights, gain, options, implementation))
     merged, gains, mixture = jax.jit(connect)(x)
 
     x = x.astype("f8")
@@ -21,6 +22,8 @@ def test_the_gates_and_the_merged_stream(implementation):
     for axis in (3, 2) * 20:
         balanced /= balanced.sum(axis, keepdims=True)
     expected = np.einsum("btn,btnh->bth", gates[..., :4], x)
-    np.testing.assert_allclose(merged.astype("f4"), expected, rtol=2**-8, atol=1e-4)
+    expected *= gain.astype("f8") / np.sqrt(np.mean(expected**2, 2, keepdims=True))
+    # The merged stream is rounded, and so is its norm.
+    np.testing.assert_allclose(merged.astype("f4"), expected, rtol=2 * 2**-8, atol=1e-4)
     np.testing.assert_allclose(gains, 2 * gates[..., 4:8], atol=1e-5)
     np.testing.assert_allclose(mixture, balanced, atol=1e-4)

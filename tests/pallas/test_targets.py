@@ -136,6 +136,7 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
             "KV cache": 1,
             "linear": 1,
             "hyper-connections": 2,
+            "compressor": 3,
             "gated delta rule": 1,
             "experts": 1,
         },

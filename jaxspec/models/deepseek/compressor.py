@@ -1,13 +1,16 @@
 """DeepSeek-V4's compressor, which pools each run of tokens into one entry."""
 
-import jax
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.layers import Linear, apply_all, norm
+from jaxspec.models.layers import Linear, apply_all, apply_norm, norm
+from jaxspec.ops.norm import Turns
+from jaxspec.ops.sparse.pooling import pool_runs, ring_rows
 
 # Runs of this length are pooled with the run before them, and have an indexer.
 SHORT_RUN = 4
@@ -45,29 +48,24 @@ class Compressor(nnx.Module):
         x: Float[Array, "T hidden"],
         start: Int[Array, ""],
         end: Int[Array, ""],
+        turns: Callable[[Int[Array, " n"]], Turns] | None = None,
     ) -> tuple[Float[Array, "n width"], Int[Array, " n"], Float[Array, "R 2 channels"]]:
         """Reads the tokens from `start` to `end`, which may fall short of all of `x`.
+
+        With `turns`, which takes positions, an entry is rotated as its run's first token is.
 
         Returns:
             Entries; their numbers, -1 for those that these tokens do not complete; the new ring.
         """
-        ratio, look_back, positions = self.ratio, self.span - 1, start + jnp.arange(len(x))
-        values, gates = (y.astype(jnp.float32) for y in apply_all(x, self.kv_proj, self.gate_proj))
-        fresh = jnp.stack([values, gates + self.position_bias[positions % ratio]], axis=1)
-        earlier = ring[(start + jnp.arange(-look_back, 0)) % len(ring)]
+        values, gates = apply_all(x, self.kv_proj, self.gate_proj)
+        tokens = (values, gates), self.position_bias[...], start
+        entries = pool_runs(ring, *tokens, self.kv_norm.num_features)
+        numbers = start // self.ratio + jnp.arange(len(entries))
+        angles = None if turns is None else turns(self.ratio * numbers)
+        entries = apply_norm(self.kv_norm, entries, angles)
 
-        numbers = start // ratio + jnp.arange(-(-len(x) // ratio))
-        pooled = ratio * numbers[:, None] + jnp.arange(ratio - self.span, ratio)[None]
-        rows = jnp.concatenate([earlier, fresh]).at[pooled - start + look_back].get(mode="clip")
-        if self.span > ratio:
-            # A token gives its first half to the next entry, and its second half to its own.
-            first, second = jnp.split(rows, 2, axis=-1)
-            rows = jnp.concatenate([first[:, :ratio], second[:, ratio:]], axis=1)
-        values, gates = jnp.unstack(rows, axis=2)
-        exists = (pooled >= 0)[..., None]
-        weights = jax.nn.softmax(jnp.where(exists, gates, -jnp.inf), axis=1)
-        entries = self.kv_norm(jnp.sum(weights * jnp.where(exists, values, 0), axis=1))
-
+        positions = start + jnp.arange(len(x))
         kept = (positions < end) & (positions >= end - len(ring))
-        ring = ring.at[jnp.where(kept, positions % len(ring), len(ring))].set(fresh, mode="drop")
-        return entries.astype(x.dtype), jnp.where(numbers < end // ratio, numbers, -1), ring
+        slots = jnp.where(kept, positions % len(ring), len(ring))
+        ring = ring.at[slots].set(ring_rows(*tokens), mode="drop")
+        return entries, jnp.where(numbers < end // self.ratio, numbers, -1), ring

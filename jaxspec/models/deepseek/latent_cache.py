@@ -1,43 +1,24 @@
 """The latents that sparse attention reads, stored as DeepSeek stores them, and their index keys."""
 
 import dataclasses
-import functools
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxspec import fp8
 from jaxspec.core.indexing import take
 from jaxspec.core.paging import Pages
 from jaxspec.core.rows import Rows
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, PagedCache
 from jaxspec.ops.sparse.attention_pools import attend_to_pools
 from jaxspec.ops.sparse.index_cache import IndexCache
-from jaxspec.utils.vmap import into_shared
+from jaxspec.ops.sparse.row_write import write_rows
 
 # Split-KV sizes its splits for one sequence, which is too fine for a batch of decoding steps. These
 # take a few splits, of a size within bounds.
 _FEW_TOKENS, _SPLITS, _SPLIT_SIZES = 16, 5, (128, 320)
-
-
-def write_rows(
-    pool: Rows, slots: Int[Array, " n"], values: Float[Array, "n D"], *, shared: bool = False
-) -> Rows:
-    """Skips slots that are -1 or past the end. `shared` is as for `write_index_keys`."""
-    new = Rows(values)
-    if pool.scales is not None:
-        plain, rotary = jnp.split(values, pool.codes.shape[1:], axis=1)
-        fmt, size = fp8.resolve(dtype=pool.codes.dtype), plain.shape[1] // pool.scales.shape[1]
-        # For a step's few rows launches are the cost, and XLA fuses this into the scatters.
-        options: dict[str, Any] = {"implementation": "xla" if len(plain) <= _FEW_TOKENS else None}
-        codes, scales = fp8.quantize(plain, fmt, group_size=size, power_of_two=True, **options)
-        new = Rows(codes, scales, rotary)
-    scatter = functools.partial(into_shared, _scatter) if shared else _scatter
-    return scatter(pool, (slots, new))[0]
 
 
 def attend(q: Float[Array, "T H D"], pools: list[Rows], lists: list[Array], **options: Any) -> Any:
@@ -80,12 +61,3 @@ class LatentCache(PagedCache):
         pool = write_rows(self.pool, slots, values, shared=self.table is not None)
         rows = jax.tree.map(lambda new, old: new.reshape(old.shape), pool, self.rows)
         return dataclasses.replace(self, rows=rows)
-
-
-def _scatter(pool: Rows, writes: tuple[Array, Rows]) -> tuple[Rows, None]:
-    def put(table: Array, values: Array) -> Array:
-        return table.at[writes[0]].set(
-            values.astype(table.dtype), mode="drop", wrap_negative_indices=False
-        )
-
-    return jax.tree.map(put, pool, writes[1]), None

@@ -21,7 +21,7 @@ from jaxspec.models.deepseek.v4.model import DeepseekV4, Layer
 from jaxspec.models.heads.base import Head, StepwiseHead
 from jaxspec.models.heads.mtp import announces_mtp, mtp_tensors
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, norm
+from jaxspec.models.layers import Linear, apply_norm, norm
 from jaxspec.models.sharding import on_shards
 from jaxspec.models.weights import shapes_of, tensors_of
 from jaxspec.protocols import Branches
@@ -87,13 +87,14 @@ class DeepseekMTP(StepwiseHead):
         branches: Branches | None = None,
     ) -> tuple[Float[Array, "T N hidden"], AttentionCache]:
         def run(head: Self, cache: Any, embedded: Array, states: Array, *span: Any) -> Any:
-            x = head.e_proj(head.enorm(embedded))[:, None] + head.h_proj(head.hnorm(states))
+            embedded, states = apply_norm(head.enorm, embedded), apply_norm(head.hnorm, states)
+            x = head.e_proj(embedded)[:, None] + head.h_proj(states)
             return head.layer(x, cache, None, *span)
 
         return on_shards(run, self, cache, embedded, states, start, num_valid)
 
     def read_out(self, states: Float[Array, "T N hidden"]) -> Float[Array, "T hidden"]:
-        return self.norm(self.hc_head(states))
+        return apply_norm(self.norm, self.hc_head(states))
 
     @classmethod
     def announced_by(cls, saved: Json) -> bool:

@@ -1,6 +1,7 @@
 """A grouped matrix product: each row is multiplied by its own expert's matrix."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxspec.core.quantized import Matrix, Quantized, dequantized
 from jaxspec.dispatch import Implementation, resolve, run, with_gradient_of
 from jaxspec.fp8.formats import needs_widening
 from jaxspec.pallas import configs
+from jaxspec.pallas.lowering import Backend
 from jaxspec.pallas.sparse import grouped_matmul as kernels
 from jaxspec.utils import devices
 from jaxspec.utils.vmap import over_rows
@@ -44,32 +46,32 @@ def _grouped_matmul(
     count = matrices.shape[0]
     widen = isinstance(matrices, Quantized) and needs_widening(matrices.format)
 
-    def product(matrices: Matrix, inputs: tuple[Array, Array]) -> Array:
-        arguments = inputs[0], matrices, *_tiles(inputs[1], count)
-        return run(
-            implementation,
-            lambda: _definition(*arguments),
-            lambda backend: kernels.multiply(
-                *arguments, widen=widen, architecture=architecture, backend=backend
-            ),
-        )
-
     def plain(matrices: Matrix, inputs: tuple[Array, Array]) -> Array:
         return _definition(inputs[0], matrices, *_tiles(inputs[1], count))
+
+    def product(matrices: Matrix, inputs: tuple[Array, Array]) -> Array:
+        def with_kernels(backend: Backend) -> Array:
+            options: dict[str, Any] = {"widen": widen, "architecture": architecture}
+            tiles = _tiles(inputs[1], count, backend)
+            return kernels.multiply(inputs[0], matrices, *tiles, backend=backend, **options)
+
+        return run(implementation, lambda: plain(matrices, inputs), with_kernels)
 
     exists = (groups >= 0) & (groups < count)
     multiply = with_gradient_of(plain, functools.partial(over_rows, product))
     return jnp.where(exists[:, None], multiply(matrices, (x, jnp.where(exists, groups, count))), 0)
 
 
-def _tiles(groups: Array, num_groups: int) -> tuple[Int[Array, "tiles rows"], Int[Array, " tiles"]]:
+def _tiles(
+    groups: Array, num_groups: int, backend: Backend | None = None
+) -> tuple[Int[Array, "tiles rows"], Int[Array, " tiles"]]:
     """Packs the row numbers into tiles of one group each. Spare places and tiles hold -1.
 
     Rows whose group is `num_groups` are left out.
     """
     size = configs.grouped_rows(len(groups) // num_groups)
-    if len(groups) <= _FEW_ROWS:
-        return _tile_for_each_row(groups, num_groups, size)
+    if backend and len(groups) <= _FEW_ROWS:  # a sort takes more launches
+        return kernels.tile_for_each_row(groups, num_groups, size, backend)
     num_tiles = min(len(groups), len(groups) // size + num_groups)
     order, counts = jnp.argsort(groups), jnp.bincount(groups, length=num_groups)
     spare = -counts % size
@@ -78,18 +80,6 @@ def _tiles(groups: Array, num_groups: int) -> tuple[Int[Array, "tiles rows"], In
     rows = rows.at[jnp.arange(len(groups)) + shifts].set(order.astype(jnp.int32), mode="drop")
     rows = rows.reshape(num_tiles, size)
     return rows, take(groups, rows[:, 0], fill=PADDING)
-
-
-def _tile_for_each_row(groups: Array, num_groups: int, size: int) -> tuple[Array, Array]:
-    """Takes fewer launches than a sort. A tile is spare unless its row would come first in one."""
-    same = groups[:, None] == groups[None]
-    ranks = jnp.sum(jnp.tril(same, -1), axis=1)
-    is_first = (ranks % size == 0) & (groups < num_groups)
-    wanted = ranks[:, None] + jnp.arange(size)[None]
-    matches = (same & is_first[:, None])[:, None] & (wanted[..., None] == ranks[None, None])
-    numbers = jnp.arange(len(groups), dtype=jnp.int32)[None, None]
-    rows = jnp.max(jnp.where(matches, numbers, PADDING), axis=2)
-    return rows, jnp.where(is_first, groups, PADDING).astype(jnp.int32)
 
 
 def _definition(x: Array, matrices: Matrix, rows: Array, owners: Array) -> Array:

@@ -4,11 +4,13 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from jaxspec.core.intrinsics import Ref, iota, store
+from jaxspec.core.indexing import PADDING
+from jaxspec.core.intrinsics import Ref, iota, load, store
 from jaxspec.core.quantized import Matrix, is_fp4, is_quantized
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.weights import Tiles, in_order_of, multiply_rows
@@ -23,6 +25,26 @@ def choose_tiles(architecture: str | None, matrices: Matrix, num_rows: int) -> T
         return Tiles(64, 256, 4, 3)
     is_split = is_quantized(matrices) and num_rows <= 16
     return Tiles(32, 128, 4, 3, splits=4) if is_split else Tiles(64, 128, 4, 4)
+
+
+def tile_for_each_row(
+    groups: Int[Array, " N"], num_groups: int, size: int, backend: Backend
+) -> tuple[Int[Array, "N size"], Int[Array, " N"]]:
+    """Packs a few rows in one launch. A tile is spare unless its row would come first in one."""
+
+    def _pack_tile(groups: Ref, out: tuple[Ref, Ref]) -> None:
+        tile, numbers, places = pl.program_id(0), iota(groups.shape[0]), iota(size)
+        owner = load(groups, tile)
+        is_same = load(groups, numbers, fill=PADDING) == owner
+        ranks = jnp.cumsum(is_same, dtype=jnp.int32) - 1
+        rank = jnp.sum(is_same & (numbers < tile), dtype=jnp.int32)
+        is_first = (rank % size == 0) & (owner < num_groups)
+        matches = is_first & is_same & (ranks == rank + places[:, None])
+        store(out[0], tile, places, value=jnp.max(jnp.where(matches, numbers, PADDING), axis=1))
+        store(out[1], tile, value=jnp.where(is_first, owner, PADDING))
+
+    out = tuple(jax.ShapeDtypeStruct((len(groups), *rest), jnp.int32) for rest in ([size], []))
+    return launch(_pack_tile, groups, out=out, grid=(len(groups),), backend=backend)
 
 
 def multiply(

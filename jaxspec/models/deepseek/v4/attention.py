@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -17,14 +18,16 @@ from jaxspec.core.rows import RowFormat, Rows
 from jaxspec.dispatch import Implementation, prefer
 from jaxspec.models.deepseek.compressor import Compressor
 from jaxspec.models.deepseek.indexer import Indexer
-from jaxspec.models.deepseek.latent_cache import LatentCache, attend, write_rows
+from jaxspec.models.deepseek.latent_cache import LatentCache, attend
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
-from jaxspec.models.layers import Linear, apply_all, apply_norm, norm, unit_rms
+from jaxspec.models.layers import Linear, apply_all, apply_norm, norm
 from jaxspec.models.sharding import Splittable
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 from jaxspec.ops.linear import precision_for
+from jaxspec.ops.norm import Turns, rotate_last_pairs, rotated_norm
 from jaxspec.ops.sparse.attention import normalised
 from jaxspec.ops.sparse.grouped_matmul import grouped_matmul
+from jaxspec.ops.sparse.row_write import write_rows
 from jaxspec.utils import checks
 
 _CHANNELS_PER_SCALE = 64
@@ -141,7 +144,8 @@ class DeepseekAttention(Splittable):
         positions, end, size = start + jnp.arange(len(x)), start + num_valid, len(ring.codes)
         slots = jnp.where((positions < end) & (positions >= end - size), positions % size, PADDING)
         with prefer(self.implementation):
-            return write_rows(ring, slots, self._rows(self.kv_proj(x), jnp.asarray(positions)))
+            rows = apply_norm(self.kv_norm, self.kv_proj(x), self._turns(jnp.asarray(positions)))
+            return write_rows(ring, slots, rows)
 
     def read_blocks(
         self, ring: Rows, x: Float[Array, "n*size hidden"], anchors: Int[Array, " n"]
@@ -180,23 +184,19 @@ class DeepseekAttention(Splittable):
         latent, recent = apply_all(x, self.q_a_proj, self.kv_proj)
         latent = apply_norm(self.q_a_norm, latent)
         q = self.q_b_proj(latent).reshape(len(x), -1, self.config.head_dim)
-        q = self._rotate(unit_rms(q, self.config.norm_epsilon).astype(x.dtype), positions)
-        return latent, q, self._rows(recent, positions)
-
-    def _rows(self, projected: Float[Array, "T D"], positions: Array) -> Float[Array, "T D"]:
-        return self._rotate(apply_norm(self.kv_norm, projected)[:, None], positions)[:, 0]
+        q = rotated_norm(q, None, self.config.norm_epsilon, turns := self._turns(positions))
+        return latent, q, apply_norm(self.kv_norm, recent, turns)
 
     def _output(self, mixed: Float[Array, "T H D"], positions: Array) -> Float[Array, "T hidden"]:
         # Rows are values as well as keys, so the output has their rotation to undo.
-        return self.o_b_proj(self._mix_groups(self._rotate(mixed, -positions)))
+        return self.o_b_proj(self._mix_groups(rotate_last_pairs(mixed, self._turns(-positions))))
 
     def _compress_and_select(
         self, cache: AttentionCache, x: Array, latent: Array, span: Span
     ) -> tuple[Int[Array, "T n"], AttentionCache]:
         """Writes the entries that these tokens complete, and lists the slots that each reads."""
         ratio, entries, index_ring = self.ratio, cast(LatentCache, cache.entries), None
-        rows, numbers, ring = self.compressor(cache.ring, x, span.start, span.end)  # type: ignore[arg-type]
-        rows = self._rotate(rows[:, None], ratio * numbers)[:, 0]
+        rows, numbers, ring = self.compressor(cache.ring, x, span.start, span.end, self._turns)  # type: ignore[arg-type]
         entries = entries.write(ratio * (numbers + 1) - 1, rows)
         if entries.index_keys is None:
             lasts = ratio * jnp.arange(1, max(entries.capacity // ratio, 1) + 1) - 1
@@ -239,7 +239,8 @@ class DeepseekAttention(Splittable):
             heads.reshape(len(heads), count, -1),
         )
         if is_quantized(blocks):
-            y = grouped_matmul(lax.collapse(x, 0, 2), blocks, jnp.tile(jnp.arange(count), len(x)))
+            groups: Any = np.tile(np.arange(count, dtype=np.int32), len(x))  # so that XLA folds it
+            y = grouped_matmul(lax.collapse(x, 0, 2), blocks, groups)
         else:
             y = jnp.einsum("tgi,gri->tgr", x, blocks, precision=precision_for(x.dtype))
         return y.reshape(len(x), -1)
@@ -259,6 +260,6 @@ class DeepseekAttention(Splittable):
     def _ring_size(self) -> int:
         return self.config.window + self.config.max_rollback
 
-    def _rotate(self, x: Float[Array, "T H D"], positions: Int[Array, " T"]) -> Array:
+    def _turns(self, positions: Int[Array, " T"]) -> Turns:
         rope = self.config.compressed_rope if self.ratio else self.config.window_rope
-        return rope.rotate_last_pairs(x, positions, self.config.rope_dim)
+        return rope.turns(positions, self.config.rope_dim)

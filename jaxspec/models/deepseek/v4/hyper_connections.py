@@ -1,6 +1,7 @@
 """The weights with which each block reads and writes DeepSeek-V4's residual streams."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -39,10 +40,11 @@ class HyperConnection(Merge):
         super().__init__(config, rngs, config.num_streams, config.num_streams**2)
 
     def around[T](
-        self, block: Callable[[Array], tuple[Array, T]], x: Float[Array, "T N hidden"]
+        self, norm: Any, block: Callable[[Array], tuple[Array, T]], x: Float[Array, "T N hidden"]
     ) -> tuple[Float[Array, "T N hidden"], T]:
-        """Runs `block` on the merged streams, and adds its output to a mixture of them."""
-        merged, gains, mixture = streams.connect(x, *self._arguments)
+        """Runs `block` on the merged streams' `norm`, and adds its output to a mixture of them."""
+        weights, options = self._arguments
+        merged, gains, mixture = streams.connect(x, weights, norm.scale[...], options)
         output, extra = block(merged)
         mixed = jnp.sum(mixture[..., None] * x[:, :, None], axis=1)
         return (mixed + gains[..., None] * output[:, None]).astype(x.dtype), extra

@@ -16,7 +16,7 @@ from jaxspec.models.deepseek.v4.config import DeepseekV4Config
 from jaxspec.models.deepseek.v4.hyper_connections import HyperConnection, Merge
 from jaxspec.models.experts import Experts
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import apply_norm, norm
+from jaxspec.models.layers import norm
 
 
 class Layer(nnx.Module):
@@ -62,11 +62,11 @@ class Layer(nnx.Module):
         """The layer, with this function in its attention's place."""
 
         def consult_experts(x: Array) -> tuple[Array, None]:
-            return self.mlp(apply_norm(self.post_attention_layernorm, x), 0.0, tokens), None
+            return self.mlp(x, 0.0, tokens), None
 
         with prefer(self.self_attn.implementation):
-            x, cache = self.attn_hc.around(lambda x: attend(apply_norm(self.input_layernorm, x)), x)
-            return self.ffn_hc.around(consult_experts, x)[0], cache
+            x, cache = self.attn_hc.around(self.input_layernorm, attend, x)
+            return self.ffn_hc.around(self.post_attention_layernorm, consult_experts, x)[0], cache
 
 
 class DeepseekV4(LanguageModel):
@@ -96,6 +96,29 @@ class DeepseekV4(LanguageModel):
     @property
     def max_rollback(self) -> int:
         return self.config.max_rollback
+
+    def init_cache(self, capacity: int) -> tuple[AttentionCache, ...]:
+        return self._share_extents(super().init_cache(capacity))
+
+    def extend_tapped(self, cache: Any, *arguments: Any, **options: Any) -> tuple[Array, Any, Any]:
+        """See `TappedModel.extend_tapped`."""
+        pairs = zip(cache, self._firsts, strict=True)
+        cache = [own._replace(extent=cache[first].extent) for own, first in pairs]
+        logits, taps, cache = super().extend_tapped(cache, *arguments, **options)
+        return logits, taps, self._share_extents(cache)
+
+    def _share_extents(self, cache: Any) -> tuple[AttentionCache, ...]:
+        """Layers of one ratio have equal extents. With one between them, XLA computes it once."""
+        return tuple(
+            own if self._firsts[number] == number else own._replace(extent=None)
+            for number, own in enumerate(cache)
+        )
+
+    @property
+    def _firsts(self) -> list[int]:
+        """For each layer, the first that has its ratio."""
+        ratios = self.config.ratios[: len(self.layers)]
+        return [ratios.index(ratio) for ratio in ratios]
 
     def _enter(self, cache: Any, tokens: Array, start: ArrayLike, num_valid: Array) -> Any:
         streams = self.embeddings.embed(tokens)[:, None].repeat(self.config.num_streams, axis=1)
