@@ -226,6 +226,30 @@ def test_the_attention_block_on_the_kernels(model, implementation):
     )
 
 
+@pytest.mark.parametrize("implementation", ["triton"], indirect=True)
+@pytest.mark.slow
+def test_bfloat16_layers_of_one_ratio_roll_back_on_the_fused_kernels(model, implementation):
+    # Hashed experts, and every entry selected, so that rounding changes no choice.
+    changes = {"ratios": (4, 4), "hash_layers": (0, 1), "index_top_k": 4, "max_rollback": 3}
+    config = dataclasses.replace(model.config, **changes)
+
+    def built(implementation):
+        options = {"dtype": jnp.bfloat16, "implementation": implementation, "rngs": nnx.Rngs(0)}
+        return models.DeepseekV4(config, **options)
+
+    @jax.jit
+    def run(fused):
+        def step(cache, call):
+            return fused.extend(cache, *call)[::-1]
+
+        tokens = jnp.array([TOKENS[:4], [TOKENS[4], 1, 2, 3], TOKENS[5:9], TOKENS[5:9]])
+        return jax.lax.scan(step, fused.init_cache(9), (tokens, jnp.array([0, 4, 5, 5])))[1]
+
+    logits, expected = run(built(implementation)), jax.jit(lambda x: x(TOKENS[:9]))(built("xla"))
+    np.testing.assert_allclose(logits[2].astype("f4"), expected[5:].astype("f4"), atol=0.1)
+    assert np.isnan(logits[3]).all()  # one token too deep
+
+
 @pytest.mark.slow
 def test_the_indexers_target_counts_the_window_and_the_sink_in_each_heads_softmax(model):
     layer, x = nnx.clone(model.layers[1].self_attn), jax.random.normal(KEY, (50, 16))
