@@ -16,12 +16,14 @@ from jaxspec.decoding import programs
 from jaxspec.decoding.compilation import Compiler
 from jaxspec.decoding.inputs import Job, pad_rows
 from jaxspec.decoding.processing import has_state
-from jaxspec.decoding.programs import Caches, Plan, Pools
+from jaxspec.decoding.programs import Caches, Plan, Pools, Shared
 from jaxspec.decoding.request import Request
 from jaxspec.decoding.scheduler import Admission
 from jaxspec.decoding.state import Finish, State
-from jaxspec.ops.attention.paged_cache import is_paged
+from jaxspec.dispatch import prefer
+from jaxspec.ops.attention.paged_cache import count_pages, is_paged
 from jaxspec.utils import meshes
+from jaxspec.utils.closures import Converted, convert
 
 _CATCH_UP_CHUNK = 16
 _FOR_PROMPTS = programs.begin, programs.prefill, programs.restore, programs.copy_page
@@ -51,6 +53,10 @@ class Engine:
         self.num_drafts: int | None = None
         if hasattr(job.drafter, "remember"):
             self.leaves = jax.tree.leaves(job.target)
+        self._method: Any = options.get("method")
+        self._rule: Converted | None = None
+        if callable(self._method):  # an argument of the programs, and no part of their plan
+            options = options | {"method": "auto"}
         self.plan = Plan(structure, job.capacity, job.key_impl, mesh, tuple(options.items()))
         self.job, self.is_incremental = job, programs.is_incremental(job.drafter)
         self.num_groups = 1 if mesh is None else mesh.shape[meshes.BATCH]
@@ -63,10 +69,9 @@ class Engine:
     def set_capacity(self, capacity: int) -> None:
         """Before any program has run."""
         self.plan = self.plan._replace(capacity=capacity)
-        leaves, structure = jax.tree.flatten(self.job.ready_processors(capacity))
-        self.processor = jax.tree.unflatten(structure, _placed(leaves, self.plan.mesh))
+        self.processor = self._on_devices(self.job.ready_processors(capacity))
         rows = self._rows(self.job.requests[:1] * self.num_groups)._replace(processor=None)
-        pools, caches, drafts = programs.describe(self.plan).eval_shape((self.weights, None), rows)
+        pools, caches, drafts = programs.describe(self.plan).eval_shape(Shared(self.weights), rows)
         self.page_shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), pools)
         self.slot_bytes = bytes_of(caches) // self.num_groups
         self.slot_shapes = [(x.shape, x.dtype) for x in jax.tree.leaves(caches)]
@@ -90,6 +95,10 @@ class Engine:
     def num_pages(self) -> int:
         return programs.count_pages_in(self.pools) // self.num_groups
 
+    @property
+    def table_width(self) -> int:
+        return count_pages(self.plan.capacity + self.lookahead)
+
     def call(self, program: Any, *arguments: Any, variant: int = 0) -> Any:
         """Runs a program. `variant` tells apart its shapes for the same slots and pools."""
         return self.compiler.call(*self._variant(program, variant), *arguments)
@@ -99,6 +108,8 @@ class Engine:
         requests, count = [request] * self.num_groups, self.num_groups * num_slots
         rows = self._whole_rows(requests, self._begin(requests))
         self.slots = self.call(programs.gather, rows, np.zeros(count, np.int32))
+        if callable(self._method):
+            self._rule = self._on_devices(self._converted_rule())
 
     def grow(self, num_pages: int) -> None:
         """One layer at a time, so that the old pools and the new are not both held whole."""
@@ -142,7 +153,7 @@ class Engine:
             chunk = np.maximum(pad_rows(chunks, width + 1), 0), starts, counts
             arguments = self.pools, lanes, tables, *chunk
             self.compiler.start(*self._variant(programs.prefill, width), *arguments)
-            self._start_steps(tables.shape[1])
+            self._start_steps()
             self.pools, lanes, done = self.call(programs.prefill, *arguments, variant=width)
             # One chunk runs while the next is launched. With more, Ctrl-C would go unheard.
             jax.block_until_ready(previous)
@@ -204,22 +215,38 @@ class Engine:
     def narrow(self, sources: list[int]) -> None:
         self.slots = self.call(programs.gather, self.slots, np.array(sources, np.int32), variant=2)
 
-    def _start_steps(self, table_width: int) -> None:
+    def _start_steps(self) -> None:
         """The steps are traced and compiled while the first prompt's program compiles and runs."""
         if not self._has_started_steps:
             self._has_started_steps, count = True, len(self.slots.length)
-            shapes = (count, table_width), (count,), (self.num_groups, 2)
+            shapes = (count, self.table_width), (count,), (self.num_groups, 2)
             controls = [np.zeros(shape, np.int32) for shape in shapes]
             arguments = self.pools, self.slots, *controls
             self.compiler.start(*self._variant(programs.advance), *arguments)
+
+    def _converted_rule(self) -> Converted:
+        """The user's rule as it is now, so that none of the values that it reads can be stale."""
+        _, describe, shared = self._variant(programs.describe_judging)
+        tables = np.zeros((len(self.slots.length), self.table_width), np.int32)
+        batch = describe.eval_shape(shared, self.pools, self.slots, tables)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batch)
+        key = jax.eval_shape(lambda: jax.random.key(0, impl=self.plan.key_impl))
+        with prefer(dict(self.plan.options).get("implementation")):
+            return convert(self._method, key, *shapes)[0]
+
+    def _on_devices(self, tree: Any) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
+        return jax.tree.unflatten(structure, _placed(leaves, self.plan.mesh))
 
     def _variant(self, program: Any, variant: int = 0) -> tuple[Hashable, Any, Any]:
         """A key for the compiler, the jitted function, and its first argument."""
         width = 0 if self.slots is None else len(self.slots.length)
         count = self.num_drafts if program is programs.advance else None
         key = program, variant, width, self.num_pages, count
-        # Reading a prompt needs no processor, and so is compiled once for all of them.
-        shared = self.weights, None if program in _FOR_PROMPTS else self.processor
+        # Reading a prompt needs no processor or rule, and so is compiled once for all of them.
+        shared = Shared(self.weights)
+        if program not in _FOR_PROMPTS:
+            shared = Shared(self.weights, self.processor, self._rule)
         return key, program(self.plan._replace(num_drafts=count)), shared
 
     def _begin(self, requests: Sequence[Request]) -> Caches:

@@ -22,7 +22,6 @@ from jaxspec.decoding.prompt_cache import PromptCache
 from jaxspec.decoding.request import Request
 from jaxspec.decoding.scheduler import Scheduler
 from jaxspec.decoding.state import Finish, Info
-from jaxspec.ops.attention.paged_cache import count_pages
 from jaxspec.utils import meshes
 
 # Given a request and how much of its output is old. It may end the request.
@@ -230,8 +229,7 @@ class Loop:
         return [(scheduler, slot, scheduler.running.get(slot)) for scheduler, slot in places]
 
     def _tables(self, requests: list[Request | None]) -> np.ndarray:
-        width = count_pages(self.engine.plan.capacity + self.engine.lookahead)
-        return pad_rows([[] if r is None else r.pages for r in requests], width)
+        return pad_rows([[] if r is None else r.pages for r in requests], self.engine.table_width)
 
     def _clock(self) -> float:
         return time.perf_counter() - self.engine.compiler.seconds

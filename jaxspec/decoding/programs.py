@@ -21,10 +21,10 @@ from jaxspec.decoding.lengths import with_length
 from jaxspec.decoding.prefill import read_chunk
 from jaxspec.decoding.processing import state_after
 from jaxspec.decoding.state import Finish, Info, State
-from jaxspec.decoding.step import decode_step
+from jaxspec.decoding.step import decode_step, processed, propose, read_draft
 from jaxspec.dispatch import prefer
 from jaxspec.ops.attention.paged_cache import PagedCache, is_paged
-from jaxspec.protocols import Processor
+from jaxspec.protocols import AcceptanceRule, Processor
 from jaxspec.utils import meshes
 
 # The most steps in one run of the device's loop.
@@ -35,8 +35,15 @@ MOST_STEPS = 64
 COMPILER_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
 
 Pools = list[dict[str, Any]]
-Shared = tuple[list[Array], Processor | None]
 Caches = tuple[Any, Any]  # the target's cache, and the drafter's state
+
+
+class Shared(NamedTuple):
+    """What every group of devices has. `rule` is the user's, in place of the plan's method."""
+
+    weights: list[Array]
+    processor: Processor | None = None
+    rule: AcceptanceRule | None = None
 
 
 class Plan(NamedTuple):
@@ -61,19 +68,19 @@ def count_pages_in(pools: Pools) -> int:
 def program(*donated: int) -> Callable[[Callable[..., Any]], Any]:
     """Compiles `function(models, *arguments)`, which takes one group's part of each argument.
 
-    The compiled function first takes the weights and a shared processor, as a pair.
+    The compiled function first takes a `Shared`.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
         @functools.lru_cache(64)
         def for_plan(plan: Plan) -> Any:
             def on_group(shared: Shared, *arguments: Any) -> Any:
-                weights, processor = shared
-                target, drafter = jax.tree.unflatten(plan.structure, weights)
+                target, drafter = jax.tree.unflatten(plan.structure, shared.weights)
                 if (count := plan.num_drafts) is not None:
                     drafter = with_length(drafter, count) if count else Resting(drafter)
-                with prefer(dict(plan.options).get("implementation")):
-                    models = Models(target, or_no_drafter(drafter), processor, plan)
+                options = dict(plan.options, **({"method": shared.rule} if shared.rule else {}))
+                models = Models(target, or_no_drafter(drafter), shared.processor, plan, options)
+                with prefer(options.get("implementation")):
                     return function(models, *arguments)
 
             def run(shared: Shared, *arguments: Any) -> Any:
@@ -92,6 +99,7 @@ class Models(NamedTuple):
     drafter: Any
     processor: Processor | None
     plan: Plan
+    options: dict[str, Any]  # for `decode_step`
 
     def processor_of(self, slot: State) -> Processor | None:
         return slot.processor if self.processor is None else self.processor
@@ -156,6 +164,18 @@ def describe(models: Models, slots: State) -> tuple[Pools, Caches, Array | None]
         text = row.tokens, row.length, row.sampling
         drafts = jnp.asarray(models.drafter.propose(key, caches[1], *text, None)[0].tokens)
     return jax.tree.map(lambda x: jnp.asarray(x)[None], (pools, caches, drafts))
+
+
+@program()
+def describe_judging(models: Models, pools: Pools, slots: State, tables: Array) -> Any:
+    """Only ever traced: the shapes of what an acceptance rule takes after its key."""
+
+    def one(state: State) -> tuple[State, Any]:
+        state, draft = propose(models.target, models.drafter, state, "auto", None)
+        state, logits, _ = read_draft(models.target, models.drafter, state, draft)
+        return state, (draft, processed(models.target, state, draft, logits), state.sampling)
+
+    return models.over_slots(one, pools, slots, tables)[2]
 
 
 @program()
@@ -241,7 +261,7 @@ def advance(
         finish=jnp.where(vacant, Finish.CANCELLED.value, slots.finish),
         length=jnp.where(vacant, 1, slots.length),
     )
-    one = functools.partial(decode_step, models.target, models.drafter, **dict(models.plan.options))
+    one = functools.partial(decode_step, models.target, models.drafter, **models.options)
     step = jax.jit(lambda pools, slots: models.over_slots(one, pools, slots, tables))
 
     def goes_on(carry: Any) -> Array:

@@ -213,6 +213,15 @@ def read_draft(
     return state._replace(cache=cache), logits, features
 
 
+def processed(
+    target: Model, state: State, draft: Draft, logits: Float[Array, "K+1 vocab"]
+) -> Float[Array, "K+1 vocab"]:
+    if state.processor is None:
+        return logits
+    nodes = _nodes(target, state, draft)
+    return process_nodes(state.processor, logits, nodes, _tree(draft), state.context)
+
+
 def judge(
     target: Model,
     state: State,
@@ -222,9 +231,7 @@ def judge(
     lossy: Thresholds | None,
 ) -> tuple[Verdict, Float[Array, "K+1 vocab"]]:
     """Applies the processor and verifies. Also gives the processed logits."""
-    if state.processor is not None:
-        nodes = _nodes(target, state, draft)
-        logits = process_nodes(state.processor, logits, nodes, _tree(draft), state.context)
+    logits = processed(target, state, draft, logits)
     if callable(method):
         if lossy is not None:
             raise ValueError(f"lossy must be None with your own method; got {lossy}")

@@ -119,7 +119,7 @@ def _time_parts(loop: Loop) -> tuple[float, float, float]:
 @program(1, 2)
 def _draft(models: Models, pools: Pools, slots: State, tables: Array) -> Any:
     def one(state: State) -> tuple[State, Draft]:
-        return step.propose(models.target, models.drafter, state, **dict(models.plan.options))
+        return step.propose(models.target, models.drafter, state, **models.options)
 
     return models.over_slots(one, pools, slots, tables)
 
@@ -135,7 +135,7 @@ def _read(models: Models, pools: Pools, slots: State, tables: Array, drafts: Dra
 @program(1, 2)
 def _verify(models: Models, pools: Pools, slots: State, tables: Array, *inputs: Any) -> Any:
     def one(state: State, draft: Draft, logits: Array) -> Any:
-        method = dict(models.plan.options)["method"]
+        method = models.options["method"]
         return state, step.judge(models.target, state, draft, logits, method, None)[0]
 
     return models.over_slots(one, pools, slots, tables, *inputs)

@@ -29,6 +29,7 @@ from jaxspec.decoding import programs
 from jaxspec.decoding.engine import Engine
 from tests import checkpoints
 from tests.checkpoints import FIXTURES
+from tests.decoding.test_own_rules import leviathan
 from tests.toy import Trigram
 
 KEY, VOCAB = jax.random.key(0), 2800
@@ -82,7 +83,7 @@ def test_generate_gathers_neither_logits_nor_caches(axes):
     call, lowered = Engine.call, {}
 
     def spy(engine, program, *arguments, **options):
-        lowered[program] = program(engine.plan).lower((engine.weights, None), *arguments)
+        lowered[program] = program(engine.plan).lower(programs.Shared(engine.weights), *arguments)
         return call(engine, program, *arguments, **options)
 
     options |= {"mesh": mesh, "implementation": "interpret"}
@@ -95,12 +96,12 @@ def test_generate_gathers_neither_logits_nor_caches(axes):
     assert all(size <= 2 * 3 * 16 for _, size in found)
 
 
-def test_a_closure_with_a_state_on_a_mesh():
+def test_a_closure_with_a_state_and_a_rule_on_a_mesh():
     target, bias = models.load(FIXTURES / "qwen2"), np.float32(9)
     processor = processors.stateful(
         lambda _: 0, jnp.add, lambda x, text: x + bias * jax.nn.one_hot(text.state % 7, len(x))
     )
-    options = {"max_new_tokens": 8, "stop_tokens": [], "processor": processor}
+    options = {"max_new_tokens": 8, "stop_tokens": [], "processor": processor, "method": leviathan}
     arguments = ModelDrafter(Trigram.random(0, 9), 2), [[1, 3], [4]]
     mesh = jax.make_mesh((2, 2), ("batch", "model"))
     split = generate(KEY, models.shard(target, mesh), *arguments, mesh=mesh, **options)

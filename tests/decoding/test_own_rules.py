@@ -41,6 +41,28 @@ def test_a_rule_keeps_stops_budgets_and_streaming():
     assert [result.finish for result in results] == [Finish.STOP_TOKEN, Finish.LENGTH]
 
 
+def test_a_changed_value_is_used_and_compiles_nothing(caplog):
+    target, settings = Trigram.counting(), {}
+
+    def first_few(key, draft, logits, sampling):
+        accepted = jnp.arange(len(draft.tokens)) < settings["count"]
+        return Verdict.from_decisions(draft.tokens, accepted, logits.argmax(1))
+
+    def num_steps(count, method):
+        settings["count"] = count
+        options = {"max_new_tokens": 6, "method": method}
+        return generate(KEY, target, ModelDrafter(target), [0], **options).num_steps
+
+    with jax.log_compiles():
+        assert num_steps(0, first_few) == 6
+    assert "Compiling jit(advance)" in caplog.text
+    caplog.clear()
+    with jax.log_compiles():
+        assert num_steps(1, first_few) == 3
+        assert num_steps(2, lambda *arguments: first_few(*arguments)) == 2
+    assert "Compiling jit(advance)" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("tokens", "count", "path", "expected"),
     [
