@@ -58,10 +58,9 @@ def speeds(run: Run, drafters: dict[Any, Any], budget: int, together: bool) -> d
 
 
 def warm_up(run: Run, drafters: dict[Any, Any], budget: int, together: bool) -> None:
-    """Compiles. An automatic drafter also gets one whole call to find its length."""
+    """One whole call each, which compiles, and in which an automatic drafter finds its length."""
     for drafter in drafters.values():
-        is_auto = getattr(drafter, "num_drafts", None) == "auto"
-        run(drafter, None if together else 0, budget if is_auto else 2)
+        run(drafter, None if together else 0, budget)
 
 
 def report(found: dict[Any, float], **labels: Any) -> None:

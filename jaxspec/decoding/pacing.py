@@ -11,8 +11,10 @@ from jaxtyping import Float, Int
 
 # Acceptance counts half as much after this many steps.
 _HALF_LIFE = 16
-# A length is first timed for this many steps, and then for twice as many while it stays the best.
+# A length is tried for this many steps, and then for twice as many while it stays the best.
 _TRIAL_STEPS = 3
+# A new length's cost is the least of these runs': XLA on a GPU stalls in a program's first two.
+_FIRST_RUNS = 1, 2, _TRIAL_STEPS
 _FIRST_LENGTH = 2
 _MOST_RISE = 1.15
 # The share of the time that may be lost in looking again at the second-best length.
@@ -31,7 +33,7 @@ class Pacer:
     def __init__(self, lengths: tuple[int, ...]) -> None:
         self.lengths, self.costs = lengths, dict[int, float]()
         self._reached, self._accepted = np.zeros((2, lengths[-1]))
-        self._have_run: set[int] = set()
+        self._first_runs: dict[int, list[float]] = {length: [] for length in lengths}
         self._best = self._last = self._steady_steps = self._steps_since_draft = 0
         self._savings, self._run = 0.0, _TRIAL_STEPS
 
@@ -40,7 +42,7 @@ class Pacer:
         untimed = [n for n in (0, min(_FIRST_LENGTH, self.lengths[-1])) if n not in self.costs]
         if untimed or self._best not in self.costs:
             length = [*untimed, self._best][0]
-            return length, _TRIAL_STEPS if length in self._have_run else 1
+            return length, _FIRST_RUNS[len(self._first_runs[length])]
         rival = max(self.costs.keys() - {self._best}, key=self._rate)
         # Its cost may be what is wrong, so the best length's stands for it.
         loss = _TRIAL_STEPS * self.costs[self._best] * self._shortfall(rival)
@@ -55,10 +57,13 @@ class Pacer:
     ) -> None:
         """`accepted` has the number of accepted drafts for each step of each sequence."""
         self._count(length, num_steps, accepted)
-        if length not in self._have_run:  # a program's first run is slow
-            self._have_run.add(length)
-            return
-        self._time(length, seconds / num_steps, num_steps)
+        step = seconds / num_steps
+        if length not in self.costs:
+            (runs := self._first_runs[length]).append(step)
+            if len(runs) < len(_FIRST_RUNS):
+                return
+            step = min(runs)
+        self._time(length, step, num_steps)
         if length == self._best:
             self._steady_steps += num_steps
             self._run = max(self._run, self._steady_steps)

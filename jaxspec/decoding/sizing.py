@@ -74,6 +74,9 @@ class Memory(NamedTuple):
 
     def first_pages(self, queues: list[list[Request]], num_slots: int, capacity: int) -> int:
         """Room for the longest requests that could be in flight together in one group."""
+        whole = self._pages(capacity) * num_slots
+        if capacity <= _FIRST_OUTPUT and whole * self.page <= _SMALL_POOL_BYTES:
+            return whole  # so that prompts of any length share their programs
 
         def wanted(request: Request, has_prompt: bool) -> int:
             prompt = round_prompt(len(request.prompt) if has_prompt else 1)

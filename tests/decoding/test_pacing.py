@@ -1,5 +1,6 @@
 """`num_drafts="auto"`: the choice of a length, with no device, and the text under any choices."""
 
+import collections
 import itertools
 
 import jax
@@ -27,16 +28,16 @@ KEY, LENGTHS = jax.random.key(0), (0, 1, 2, 4, 8)
 
 
 def share_of_best(pacer, chance, per_draft, batch, num_steps=600):
-    """Runs a pacer on a simulated machine, whose times are noisy and whose first runs are slow."""
-    random, tokens, seconds, used = np.random.default_rng(0), 0, 0, set()
+    """Runs a pacer on a simulated machine, whose times are noisy and whose first runs stall."""
+    random, tokens, seconds, runs = np.random.default_rng(0), 0, 0, collections.Counter()
     while num_steps > 0:
         length, count = pacer.choose()
         count = min(count, 16)
         accepted = np.minimum(random.geometric(1 - chance, count * batch) - 1, length)
         taken = count * (1 + per_draft * length) * random.lognormal(0, 0.03)
-        pacer.record(length, count, taken * (1 if length in used else 30), accepted)
+        pacer.record(length, count, taken + {0: 30, 1: 6}.get(runs[length], 0), accepted)
         tokens, seconds = tokens + count + accepted.sum() / batch, seconds + taken
-        num_steps, used = num_steps - count, used | {length}
+        num_steps, runs[length] = num_steps - count, runs[length] + 1
     best = max((1 - chance ** (n + 1)) / (1 - chance) / (1 + per_draft * n) for n in range(9))
     return tokens / seconds / best
 

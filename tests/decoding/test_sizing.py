@@ -20,3 +20,13 @@ def test_default_slots_fit_halfway_through_the_output(pages, slot_pages, prompt,
     requests = [Request(i, np.zeros(prompt, int), budget, prompt + budget) for i in range(300)]
     memory = Memory(total=pages, page=1, slot=slot_pages, lookahead=0)
     assert memory.num_slots(requests, None, engine=None) == expected
+
+
+def test_prompts_of_any_length_get_the_same_pool_within_a_small_capacity():
+    memory = Memory(total=2**30, page=2**10, slot=0, lookahead=0)
+
+    def pages(prompt, capacity):
+        return memory.first_pages([[Request(0, np.zeros(prompt, int), 8, capacity)]], 1, capacity)
+
+    assert pages(20, 384) == pages(250, 384) == 6
+    assert pages(20, 2**14) < pages(250, 2**14) < 8
