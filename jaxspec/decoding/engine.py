@@ -22,7 +22,7 @@ from jaxspec.decoding.scheduler import Admission
 from jaxspec.decoding.state import Finish, State
 from jaxspec.dispatch import prefer
 from jaxspec.ops.attention.paged_cache import count_pages, is_paged
-from jaxspec.utils import meshes
+from jaxspec.utils import devices, meshes
 from jaxspec.utils.closures import Converted, convert
 
 _CATCH_UP_CHUNK = 16
@@ -57,7 +57,8 @@ class Engine:
         self._rule: Converted | None = None
         if callable(self._method):  # an argument of the programs, and no part of their plan
             options = options | {"method": "auto"}
-        self.plan = Plan(structure, job.capacity, job.key_impl, mesh, tuple(options.items()))
+        settings = tuple(options.items()), self._overlaps_launches(job.target, mesh)
+        self.plan = Plan(structure, job.capacity, job.key_impl, mesh, *settings)
         self.job, self.is_incremental = job, programs.is_incremental(job.drafter)
         self.num_groups = 1 if mesh is None else mesh.shape[meshes.BATCH]
         self.pools: Pools = []
@@ -214,6 +215,11 @@ class Engine:
 
     def narrow(self, sources: list[int]) -> None:
         self.slots = self.call(programs.gather, self.slots, np.array(sources, np.int32), variant=2)
+
+    def _overlaps_launches(self, target: Any, mesh: Mesh | None) -> bool:
+        """It has been tried only on a single NVIDIA GPU."""
+        is_nvidia = (devices.architecture_of(self.device) or "").startswith("sm_")
+        return getattr(target, "has_parallel_branches", False) and is_nvidia and mesh is None
 
     def _start_steps(self) -> None:
         """The steps are traced and compiled while the first prompt's program compiles and runs."""

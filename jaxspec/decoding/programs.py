@@ -33,6 +33,8 @@ MOST_STEPS = 64
 # On a GPU, XLA would join the weights of q, k and v anew in every call, to multiply them by a
 # kernel that is slower than cuBLAS and takes seconds to tune.
 COMPILER_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
+# Independent launches overlap, which is a gain only where many are too small to fill the GPU.
+CONCURRENT_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 Pools = list[dict[str, Any]]
 Caches = tuple[Any, Any]  # the target's cache, and the drafter's state
@@ -54,6 +56,7 @@ class Plan(NamedTuple):
     key_impl: Any
     mesh: Mesh | None
     options: tuple[tuple[str, Any], ...]  # for `decode_step`
+    is_concurrent: bool
     num_drafts: int | None = None  # in place of the drafter's own
 
 
@@ -87,7 +90,8 @@ def program(*donated: int) -> Callable[[Callable[..., Any]], Any]:
                 return meshes.over_batch(on_group, plan.mesh, shared)(*arguments)
 
             run.__name__ = function.__name__
-            return jax.jit(run, donate_argnums=donated, compiler_options=COMPILER_OPTIONS)
+            options = COMPILER_OPTIONS | (CONCURRENT_OPTIONS if plan.is_concurrent else {})
+            return jax.jit(run, donate_argnums=donated, compiler_options=options)
 
         return for_plan
 

@@ -153,8 +153,9 @@ class Experts(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "T hidden"],
-        residual: Float[Array, "T hidden"] | float,
+        residual: Float[Array, "T hidden"],
         tokens: Int[Array, " T"] | None = None,
     ) -> Float[Array, "T hidden"]:
-        y = residual + self.experts(x, *self.gate(x, tokens))
-        return self.shared_experts(x, y) if self.gate.config.shared_size else y
+        if self.gate.config.shared_size:  # first, so that it need not wait for the others
+            residual = self.shared_experts(x, residual)
+        return residual + self.experts(x, *self.gate(x, tokens))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
@@ -60,6 +60,8 @@ class Compressor(nnx.Module):
         values, gates = apply_all(x, self.kv_proj, self.gate_proj)
         tokens = (values, gates), self.position_bias[...], start
         entries = pool_runs(ring, *tokens, self.kv_norm.num_features)
+        # Unless XLA is told that the ring is read before it is written, it copies it twice.
+        entries, ring = lax.optimization_barrier((entries, ring))
         numbers = start // self.ratio + jnp.arange(len(entries))
         angles = None if turns is None else turns(self.ratio * numbers)
         entries = apply_norm(self.kv_norm, entries, angles)

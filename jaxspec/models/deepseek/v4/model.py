@@ -62,7 +62,7 @@ class Layer(nnx.Module):
         """The layer, with this function in its attention's place."""
 
         def consult_experts(x: Array) -> tuple[Array, None]:
-            return self.mlp(x, 0.0, tokens), None
+            return self.mlp(x, jnp.zeros_like(x), tokens), None
 
         with prefer(self.self_attn.implementation):
             x, cache = self.attn_hc.around(self.input_layernorm, attend, x)
@@ -71,6 +71,8 @@ class Layer(nnx.Module):
 
 class DeepseekV4(LanguageModel):
     """A `Model` with random weights. `implementation` chooses its kernels. It reads no trees."""
+
+    has_parallel_branches = True  # of small launches, which `generate` then lets overlap
 
     def __init__(
         self,
