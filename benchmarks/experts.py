@@ -51,14 +51,14 @@ def random_modules(config: dict[str, Any]) -> list[Any]:
     return list(jax.tree.structure(shapes).unflatten(weights))
 
 
-def run(target: Any, head: Any, batch: int, new_tokens: int = NEW_TOKENS) -> tuple[float, int]:
+def run(target: Any, head: Any, batch: int) -> tuple[float, int]:
     prompt = np.random.default_rng(0).integers(target.vocab_size, size=CONTEXT)
-    options = {"max_new_tokens": new_tokens, "stop_tokens": [], "n": batch, "batch_size": batch}
+    options = {"max_new_tokens": NEW_TOKENS, "stop_tokens": [], "n": batch, "batch_size": batch}
     drafter = head.drafter(target, DRAFTS)
     results = jax.tree.leaves(
         jaxspec.generate(jax.random.key(0), target, drafter, prompt, **options)
     )
-    if any(len(result.tokens) != new_tokens or result.status for result in results):
+    if any(len(result.tokens) != NEW_TOKENS or result.status for result in results):
         raise AssertionError("a sequence ended early")
     return results[0].seconds, max(result.num_steps for result in results)
 
@@ -71,7 +71,7 @@ def counting(target: Any, head: Any) -> tuple[Any, Any]:
 
 
 def measure(target: Any, head: Any, batch: int, rate: float) -> dict[str, float]:
-    run(target, head, batch, 4)  # compiles
+    run(target, head, batch)  # compiles
     seconds, num_steps = run(target, head, batch)
     _experts_read.clear()
     # This text may part from the timed one at a near-tie, so it has its own number of steps.

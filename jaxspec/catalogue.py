@@ -33,6 +33,7 @@ from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.ops.gated_delta import gated_delta
 from jaxspec.ops.linear import project
 from jaxspec.ops.norm import rms_norm, rotated_norm
+from jaxspec.ops.routing import top_experts
 from jaxspec.ops.sparse.attention_pools import attend_to_pools
 from jaxspec.ops.sparse.grouped_matmul import grouped_matmul
 from jaxspec.ops.sparse.pooling import pool_runs
@@ -161,6 +162,11 @@ def _grouped_matmul(stored: str, num_rows: int, key: Array, **options: Any) -> A
     return grouped_matmul(x, matrices, jnp.arange(len(x)), **options)
 
 
+def _top_experts(key: Array, **options: Any) -> Any:
+    logits = jax.random.normal(key, (4, 256))
+    return top_experts(logits, logits[:1], "sqrtsoftplus", 6, **options)
+
+
 def _connect_streams(key: Array, **options: Any) -> Any:
     x = jax.random.normal(key, (4, 4, 4096), jnp.bfloat16)
     weights = streams.Weights(jnp.zeros((24, 16384)), jnp.ones(3), jnp.zeros(24))
@@ -227,6 +233,7 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "FP8": functools.partial(_grouped_matmul, "FP8", 16384),
         "FP4": functools.partial(_grouped_matmul, "FP4", 16384),
         "FP4, few rows": functools.partial(_grouped_matmul, "FP4", 24),
+        "router": _top_experts,
     },
 }
 

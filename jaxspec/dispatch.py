@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, NoReturn, get_args
 
 import jax
-from jax import Array, lax
+from jax import lax
 
 from jaxspec.core.quantized import is_quantized
 from jaxspec.pallas import probe
@@ -89,15 +89,15 @@ def suits_fusion(*operands: Any) -> bool:
     return is_narrow and not any(map(meshes.split_axes, jax.tree.leaves(operands)))
 
 
-def run_differentiably(
+def run_differentiably[T](
     implementation: Implementation | None,
-    xla: Callable[..., Array],
-    kernels: Callable[..., Array],
+    xla: Callable[..., T],
+    kernels: Callable[..., T],
     *arguments: Any,
-) -> Array:
+) -> T:
     """Like `run`, for functions of `arguments`. Under `grad` the XLA path runs instead."""
 
-    def operation(*arguments: Any) -> Array:
+    def operation(*arguments: Any) -> T:
         return run(
             implementation,
             lambda: xla(*arguments),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import ClassVar
 
 import jax
@@ -17,14 +16,9 @@ from jaxspec.models.layers import MLP, swiglu
 from jaxspec.models.sharding import Splittable
 from jaxspec.models.weights import Buffer
 from jaxspec.ops.linear import project
+from jaxspec.ops.routing import SCORINGS, top_experts
 from jaxspec.ops.sparse.grouped_matmul import grouped_matmul
 from jaxspec.utils.meshes import MODEL
-
-_SCORINGS: dict[str, Callable[[Array], Array]] = {
-    "softmax": jax.nn.softmax,
-    "sigmoid": jax.nn.sigmoid,
-    "sqrtsoftplus": lambda logits: jnp.sqrt(jax.nn.softplus(logits)),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,28 +73,30 @@ class Router(nnx.Module):
     def __call__(
         self, x: Float[Array, "T hidden"], tokens: Int[Array, " T"] | None
     ) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
-        (logits,) = project(x.astype(jnp.float32), [self.weight[...]])
-        scores = _SCORINGS[self.config.scoring](logits)
+        config, (logits,) = self.config, project(x.astype(jnp.float32), [self.weight[...]])
         if self.is_hashed:
             chosen = self.tid2eid[...].at[tokens].get(mode="clip")
+            shares = jnp.take_along_axis(SCORINGS[config.scoring](logits), chosen, axis=1)
         else:
-            chosen = self._best(scores)
-        shares = jnp.take_along_axis(scores, chosen, axis=1)
-        if self.config.normalise:
+            bias = self._bias(logits)
+            chosen, shares = top_experts(logits, bias, config.scoring, config.per_token)
+        if config.normalise:
             shares /= shares.sum(1, keepdims=True) + 1e-20
-        return chosen, self.config.scale * shares
+        return chosen, config.scale * shares
 
-    def _best(self, scores: Float[Array, "T experts"]) -> Int[Array, "T k"]:
-        config = self.config
+    def _bias(self, logits: Float[Array, "T experts"]) -> Float[Array, "#T experts"]:
+        """It is -inf outside the best groups. A group ranks by the sum of its best two."""
+        config, bias = self.config, jnp.zeros((1, self.config.count), jnp.float32)
         if config.scoring != "softmax":
-            scores += self.e_score_correction_bias[...][None]
-        if config.top_groups < config.num_groups:  # a group ranks by the sum of its best two
-            groups = scores.reshape(len(scores), config.num_groups, -1)
-            best_two = lax.top_k(groups, min(2, groups.shape[2]))[0]
-            kept = lax.top_k(best_two.sum(2), config.top_groups)[1]
-            is_kept = jax.nn.one_hot(kept, config.num_groups, dtype=bool).any(1)
-            scores = jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(scores.shape)
-        return lax.top_k(scores, config.per_token)[1]
+            bias = self.e_score_correction_bias[...][None]
+        if config.top_groups == config.num_groups:
+            return bias
+        scores = SCORINGS[config.scoring](logits) + bias
+        groups = scores.reshape(len(scores), config.num_groups, -1)
+        best_two = lax.top_k(groups, min(2, groups.shape[2]))[0]
+        kept = lax.top_k(best_two.sum(2), config.top_groups)[1]
+        is_kept = jax.nn.one_hot(kept, config.num_groups, dtype=bool).any(1)
+        return jnp.where(is_kept.repeat(groups.shape[2], axis=1), bias, -jnp.inf)
 
 
 class RoutedExperts(Splittable):

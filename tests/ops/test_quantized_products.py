@@ -1,6 +1,7 @@
 """Dense and grouped products with FP8 and FP4 weights, against NumPy."""
 
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -79,3 +80,13 @@ def test_grouped_with_rows_that_belong_to_other_devices(implementation, codes_ty
     expected = np.einsum("ni,noi->no", x.astype("f4"), values[groups.clip(0, 2)])
     expected[(groups < 0) | (groups > 2)] = 0
     assert_rounds(grouped_matmul(x, weight, groups, implementation), expected)
+
+
+@pytest.mark.parametrize("shift", [-100, 4, 5, 115])
+def test_fp4_scales_from_tiny_to_huge(implementation, shift):
+    (weight, values), x = random_weight((2, 8, 160), FP4, (1, 32)), rows(2, 160)
+    scales = (weight.scales.astype("i4") + shift).astype("u1").at[1, 3, 2].set(255)  # a NaN
+    weight = dataclasses.replace(weight, scales=scales)
+    actual = np.asarray(grouped_matmul(x, weight, np.arange(2), implementation), "f8")
+    assert_rounds(actual[0] / 2.0**shift, values[0] @ x[0].astype("f4"))
+    assert not np.isfinite(actual[1, 3])

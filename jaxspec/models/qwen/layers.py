@@ -69,7 +69,7 @@ class GatedExperts(Experts):
         self.shared_expert = MLP(config.hidden_size, config.shared_expert_size, dtype, rngs)
         self.shared_expert_gate = Linear(config.hidden_size, 1, False, dtype, rngs)
 
-    def __call__(self, x: Array, residual: Array | float, tokens: Array | None = None) -> Array:
+    def __call__(self, x: Array, residual: Array, tokens: Array | None = None) -> Array:
         gate = jax.nn.sigmoid(self.shared_expert_gate(x))
         return super().__call__(x, residual) + gate * self.shared_expert(x, jnp.zeros_like(x))
 

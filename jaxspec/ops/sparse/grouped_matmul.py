@@ -59,7 +59,7 @@ def _grouped_matmul(
 
     exists = (groups >= 0) & (groups < count)
     multiply = with_gradient_of(plain, functools.partial(over_rows, product))
-    return jnp.where(exists[:, None], multiply(matrices, (x, jnp.where(exists, groups, count))), 0)
+    return jnp.where(exists[:, None], multiply(matrices, (x, groups)), 0)
 
 
 def _tiles(
@@ -67,11 +67,12 @@ def _tiles(
 ) -> tuple[Int[Array, "tiles rows"], Int[Array, " tiles"]]:
     """Packs the row numbers into tiles of one group each. Spare places and tiles hold -1.
 
-    Rows whose group is `num_groups` are left out.
+    Rows whose group is out of range are left out.
     """
     size = configs.grouped_rows(len(groups) // num_groups)
     if backend and len(groups) <= _FEW_ROWS:  # a sort takes more launches
         return kernels.tile_for_each_row(groups, num_groups, size, backend)
+    groups = jnp.where((groups >= 0) & (groups < num_groups), groups, num_groups)
     num_tiles = min(len(groups), len(groups) // size + num_groups)
     order, counts = jnp.argsort(groups), jnp.bincount(groups, length=num_groups)
     spare = -counts % size

@@ -38,7 +38,7 @@ def tile_for_each_row(
         is_same = load(groups, numbers, fill=PADDING) == owner
         ranks = jnp.cumsum(is_same, dtype=jnp.int32) - 1
         rank = jnp.sum(is_same & (numbers < tile), dtype=jnp.int32)
-        is_first = (rank % size == 0) & (owner < num_groups)
+        is_first = (rank % size == 0) & (owner >= 0) & (owner < num_groups)
         matches = is_first & is_same & (ranks == rank + places[:, None])
         store(out[0], tile, places, value=jnp.max(jnp.where(matches, numbers, PADDING), axis=1))
         store(out[1], tile, value=jnp.where(is_first, owner, PADDING))
