@@ -10,7 +10,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 # Acceptance counts half as much after this many steps.
-_HALF_LIFE = 16
+_HALF_LIFE = 32
+# The first draft is taken for a coin toss, and each later one for like the one before it. These
+# priors weigh as much as so many steps.
+_FIRST_PRIOR, _LATER_PRIOR = 2, 12
+# Plain steps say nothing of acceptance, so drafting has the benefit of this many standard errors.
+_OPTIMISM = 0.7
 # A length is tried for this many steps, and then for twice as many while it stays the best.
 _TRIAL_STEPS = 3
 # A new length's cost is the least of these runs': XLA on a GPU stalls in a program's first two.
@@ -19,6 +24,7 @@ _FIRST_LENGTH = 2
 _MOST_RISE = 1.15
 # The share of the time that may be lost in looking again at the second-best length.
 _PROBING = 0.01
+_STEADY_STEPS = 16  # at one length, before such a look
 # A length must seem this much better than the present one, and one that is not compiled more so.
 _TO_SWITCH, _TO_COMPILE = 1.02, 1.06
 
@@ -34,7 +40,7 @@ class Pacer:
         self.lengths, self.costs = lengths, dict[int, float]()
         self._reached, self._accepted = np.zeros((2, lengths[-1]))
         self._first_runs: dict[int, list[float]] = {length: [] for length in lengths}
-        self._best = self._last = self._steady_steps = self._steps_since_draft = 0
+        self._best = self._last = self._steady_steps = self._steps_since_draft = self._num_judged = 0
         self._savings, self._run = 0.0, _TRIAL_STEPS
 
     def choose(self) -> tuple[int, int]:
@@ -48,7 +54,7 @@ class Pacer:
         loss = _TRIAL_STEPS * self.costs[self._best] * self._shortfall(rival)
         # Even an equal rival costs visits to the host. Only at rest has a trial much to tell.
         loss += self.costs[self._best] if self._best else 0
-        if self._steady_steps >= _HALF_LIFE and self._savings >= loss:
+        if self._steady_steps >= _STEADY_STEPS and self._savings >= loss:
             return rival, _TRIAL_STEPS
         return self._best, self._run
 
@@ -95,7 +101,7 @@ class Pacer:
             self._accepted *= decay
             self._reached[:length] += np.sum(accepted >= places, axis=1)
             self._accepted[:length] += np.sum(accepted > places, axis=1)
-            self._steps_since_draft = 0
+            self._steps_since_draft, self._num_judged = 0, self._num_judged + len(accepted)
 
     def _time(self, length: int, seconds: float, num_steps: int) -> None:
         old = self.costs.setdefault(length, seconds)
@@ -111,13 +117,17 @@ class Pacer:
 
     def _rate(self, length: int) -> float:
         """Tokens a second, for one sequence."""
-        return (1 + np.cumprod(self._acceptance())[:length].sum()) / self._cost(length)
+        chances = self._acceptance()
+        error = np.sqrt(chances[0] * (1 - chances[0]) / (self._num_judged + 1)) if length else 0
+        tokens = 1 + np.cumprod(chances)[:length].sum()
+        return tokens * (1 + _OPTIMISM * error) / self._cost(length)
 
     def _acceptance(self) -> Float[np.ndarray, " K"]:
-        """Of each draft, if it is reached. With little to go on, it is like the one before."""
-        chances = [0.5]
+        """Of each draft, if it is reached."""
+        chances, weight = [0.5], _FIRST_PRIOR
         for accepted, reached in zip(self._accepted, self._reached, strict=True):
-            chances.append((accepted + chances[-1]) / (reached + 1))
+            chances.append((accepted + weight * chances[-1]) / (reached + weight))
+            weight = _LATER_PRIOR
         return np.array(chances[1:])
 
     def _cost(self, length: int) -> float:

@@ -49,6 +49,14 @@ def test_the_pacer_comes_near_the_best_fixed_length(chance, per_draft, batch):
     assert share_of_best(Pacer(LENGTHS), chance, per_draft, batch) > (0.9 if chance else 0.96)
 
 
+def test_two_misses_in_the_first_three_steps_do_not_end_drafting():
+    pacer, costs, accepted = Pacer(LENGTHS), {0: 1.0, 2: 1.8}, iter([0, 0, 0, 0, 2, 0])
+    for _ in range(6):  # steps so slow that a run has just one
+        length, _ = pacer.choose()
+        pacer.record(length, 1, costs[length], np.array([next(accepted)]))
+    assert pacer.choose()[0] > 0
+
+
 def test_the_pacer_follows_a_drafter_that_turns_good_and_then_useless():
     pacer = Pacer(LENGTHS)
     shares = [share_of_best(pacer, chance, 0.15, 4, 1500) for chance in (0, 0.8, 0)]
