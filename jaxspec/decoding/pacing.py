@@ -11,17 +11,18 @@ from jaxtyping import Float, Int
 
 # Acceptance counts half as much after this many steps.
 _HALF_LIFE = 32
-# The first draft is taken for a coin toss, and each later one for like the one before it. These
-# priors weigh as much as so many steps.
+# The first draft's prior is its record over all time, and a later one's is the draft before it.
+# They weigh as much as so many steps.
 _FIRST_PRIOR, _LATER_PRIOR = 2, 12
 # Plain steps say nothing of acceptance, so drafting has the benefit of this many standard errors.
 _OPTIMISM = 0.7
-# A length is tried for this many steps, and then for twice as many while it stays the best.
+# A length is tried for this many steps. Runs double in length while one stays the best.
 _TRIAL_STEPS = 3
 # A new length's cost is the least of these runs': XLA on a GPU stalls in a program's first two.
 _FIRST_RUNS = 1, 2, _TRIAL_STEPS
 _FIRST_LENGTH = 2
-_MOST_RISE = 1.15
+# A stall can make a run any number of times slower, above all the first after a switch.
+_MOST_RISE, _MOST_RISE_AT_SWITCH = 1.15, 1.03
 # The share of the time that may be lost in looking again at the second-best length.
 _PROBING = 0.01
 _STEADY_STEPS = 16  # at one length, before such a look
@@ -40,7 +41,8 @@ class Pacer:
         self.lengths, self.costs = lengths, dict[int, float]()
         self._reached, self._accepted = np.zeros((2, lengths[-1]))
         self._first_runs: dict[int, list[float]] = {length: [] for length in lengths}
-        self._best = self._last = self._steady_steps = self._steps_since_draft = self._num_judged = 0
+        self._best = self._last = self._steady_steps = self._steps_since_draft = 0
+        self._num_judged = self._num_right = 0  # of first drafts
         self._savings, self._run = 0.0, _TRIAL_STEPS
 
     def choose(self) -> tuple[int, int]:
@@ -83,7 +85,6 @@ class Pacer:
             return self._rate(length) / (1 if length == self._best else hurdle)
 
         if len(self.costs) > 1 and (best := max(self.lengths, key=merit)) != self._best:
-            self._run = self._run if best and self._best else _TRIAL_STEPS
             self._best, self._steady_steps = best, 0
 
     def charge(self, seconds: float) -> None:
@@ -101,12 +102,14 @@ class Pacer:
             self._accepted *= decay
             self._reached[:length] += np.sum(accepted >= places, axis=1)
             self._accepted[:length] += np.sum(accepted > places, axis=1)
-            self._steps_since_draft, self._num_judged = 0, self._num_judged + len(accepted)
+            self._num_judged += len(accepted)
+            self._num_right += int(np.count_nonzero(accepted))
+            self._steps_since_draft = 0
 
     def _time(self, length: int, seconds: float, num_steps: int) -> None:
         old = self.costs.setdefault(length, seconds)
-        # A stall can make a run any number of times slower, and nothing makes one faster.
-        change = min((seconds / old) ** (num_steps / (num_steps + _TRIAL_STEPS)), _MOST_RISE)
+        most = _MOST_RISE if length == self._last else _MOST_RISE_AT_SWITCH
+        change = min((seconds / old) ** (num_steps / (num_steps + _TRIAL_STEPS)), most)
         # A longer text or a busier machine slows every length. Only a switch compares two.
         for each in self.costs if length == self._last else [length]:
             self.costs[each] *= change
@@ -124,7 +127,7 @@ class Pacer:
 
     def _acceptance(self) -> Float[np.ndarray, " K"]:
         """Of each draft, if it is reached."""
-        chances, weight = [0.5], _FIRST_PRIOR
+        chances, weight = [(self._num_right + 1) / (self._num_judged + 2)], _FIRST_PRIOR
         for accepted, reached in zip(self._accepted, self._reached, strict=True):
             chances.append((accepted + weight * chances[-1]) / (reached + weight))
             weight = _LATER_PRIOR

@@ -57,6 +57,17 @@ def test_two_misses_in_the_first_three_steps_do_not_end_drafting():
     assert pacer.choose()[0] > 0
 
 
+def test_a_long_rest_does_not_make_a_useless_drafter_look_good():
+    pacer, drafting = Pacer(LENGTHS), []
+    for _ in range(60):
+        length, count = pacer.choose()
+        count = min(count, 64)
+        pacer.record(length, count, count * (1 + 0.15 * length), np.zeros(count, int))
+        drafting.append(length > 0)
+    assert any(drafting[20:]), "it never looked again"
+    assert not any(map(all, itertools.pairwise(drafting[20:])))
+
+
 def test_the_pacer_follows_a_drafter_that_turns_good_and_then_useless():
     pacer = Pacer(LENGTHS)
     shares = [share_of_best(pacer, chance, 0.15, 4, 1500) for chance in (0, 0.8, 0)]
