@@ -179,7 +179,9 @@ def program_of(call, *arguments):
 def test_it_matches_the_interpreter_and_no_programs_race(implementation, name):
     (call, arguments, reference), parallel = CASES[name]
     actual = to_triton(call)(*arguments)
-    chex.assert_trees_all_close(actual, call(*arguments), reference(*arguments), atol=2e-5)
+    with jax.default_matmul_precision("highest"):  # or on a GPU the interpreter would use TF32
+        interpreted = call(*arguments)
+    chex.assert_trees_all_close(actual, interpreted, reference(*arguments), atol=2e-5)
     assert program_of(call, *arguments).grid_size == parallel
 
 
