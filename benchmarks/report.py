@@ -28,12 +28,12 @@ def row(result: Result) -> str:
 
 
 def mean_speedups(results: list[Result]) -> dict[str, float]:
-    """The geometric mean over each operation's headline shapes."""
-    ratios: dict[str, list[float]] = {}
+    """The geometric mean over each operation's headline shapes, if a peer ran at all of them."""
+    ratios: dict[str, list[Any]] = {}
     for result in results:
-        if result["headline"] and (ratio := speedup(result)):
-            ratios.setdefault(result["operation"], []).append(ratio)
-    return {operation: geometric_mean(values) for operation, values in ratios.items()}
+        if result["headline"]:
+            ratios.setdefault(result["operation"], []).append(speedup(result))
+    return {name: geometric_mean(values) for name, values in ratios.items() if all(values)}
 
 
 def save(results: list[Result], machine: dict[str, Any], folder: Path) -> None:

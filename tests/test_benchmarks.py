@@ -24,14 +24,15 @@ def test_a_peer_that_cannot_run_is_named_and_left_out(capsys):
     assert "broken: ZeroDivisionError" in capsys.readouterr().err
 
 
-def test_the_mean_counts_only_headline_shapes_that_have_a_peer(tmp_path):
+def test_the_mean_counts_only_headline_shapes_and_needs_a_peer_at_each(tmp_path):
     cases = [(True, {"peer": 4}), (True, {"peer": 16}), (False, {"peer": 1}), (True, {"xla": 9})]
     common = {"operation": "add", "bandwidth": 0.5, "matrix": 0}
     results = [
         {**common, "shape": str(number), "headline": headline, "us": {"jaxspec": 2, **others}}
         for number, (headline, others) in enumerate(cases)
     ]
-    report.save(results, {"device": "none"}, tmp_path)
+    assert report.mean_speedups(results) == {}
+    report.save(results[:3], {"device": "none"}, tmp_path)
     assert json.loads((tmp_path / "kernels.json").read_text())["speedups"] == pytest.approx(
         {"add": 4}
     )
