@@ -21,9 +21,11 @@ from jaxspec.models import sharding, storage
 from jaxspec.models.checkpoint import CheckpointError, Tensors
 from jaxspec.models.config_keys import COUNT, SIZE, Json, read
 from jaxspec.utils import meshes
+from jaxspec.utils.prefetch import prefetched
 
 _ALIGNMENT = 64  # in bytes, of XLA's CPU buffers
-_THREADS, _PER_THREAD = 4, 2**18  # the most threads that cast a tensor, and the fewest values each
+_AHEAD = 2  # tensors that are read while one is placed
+_THREADS, _PER_THREAD = 4, 2**22  # the most threads that cast a tensor, and the fewest values each
 
 # From a byte of e4m3fn to that of half its value in e4m3fnuz, where 0x80 is NaN and not -0.
 _HALVED = np.arange(256, dtype=np.uint8)
@@ -48,7 +50,7 @@ def filled[T: nnx.Module](
     fp8: bool | DTypeLike = True,
     mesh: Mesh | None = None,
 ) -> T:
-    """Gives every variable its tensor, one at a time, and insists that every tensor has a use.
+    """Gives every variable its tensor, and insists first that every tensor has a use.
 
     Args:
         build: Makes the module; or is the module already, with shapes for arrays.
@@ -61,14 +63,23 @@ def filled[T: nnx.Module](
     module: Any = build if isinstance(build, nnx.Module) else shapes_of(build)
     mesh = None if mesh is None else meshes.automatic(mesh)
     axes = {} if mesh is None else sharding.split(module, mesh.shape[meshes.MODEL])
-    unfilled = named_variables(module)
-    for name, get in storage.gather(tensors, storage.Quantization.from_json(saved).block).items():
-        # Older checkpoints store RoPE's constants.
-        if name.endswith("rotary_emb.inv_freq") or (ours := rename(name)) is None:
+    tensors = storage.gather(tensors, storage.Quantization.from_json(saved).block)
+    variables = named_variables(module)
+    names = _matched(tensors, rename, variables)
+
+    def is_plain(stored: Any) -> bool:
+        """Such a tensor is cast ahead. The others are read as their parts are placed."""
+        return mesh is None and isinstance(stored, np.ndarray)
+
+    def fetch(ours: str) -> Any:
+        stored = _checked(names[ours], tensors[names[ours]](), variables[ours])
+        return _cast(stored, variables[ours].dtype) if is_plain(stored) else stored
+
+    for ours, stored in zip(names, prefetched(fetch, names, _AHEAD), strict=True):
+        variable, where = variables[ours], None
+        if is_plain(stored):
+            variable.set_value(jax.device_put(stored).block_until_ready())
             continue
-        if (variable := unfilled.pop(ours, None)) is None:
-            raise CheckpointError(f"tensor {name} has no place in the model that the config gives")
-        stored, where = _checked(name, get(), variable), None
         if is_quantized(stored) and not may_stay_quantized(ours):
             stored = np.asarray(jax.tree.map(_whole, stored).dequantize())
         if mesh is not None:
@@ -77,8 +88,6 @@ def filled[T: nnx.Module](
             variable.set_value(_place_quantized(stored, variable.dtype, fp8, where))
         else:
             variable.set_value(_place(stored, variable.dtype, where))
-    if unfilled:
-        raise CheckpointError(f"the checkpoint lacks tensor {min(unfilled)}")
     return module
 
 
@@ -117,6 +126,23 @@ def named_variables(module: nnx.Module) -> dict[str, Any]:
             label = "weight" if is_flax and name != "bias" else name
             named[".".join(map(str, [*owner, label]))] = node
     return named
+
+
+def _matched(
+    tensors: Tensors, rename: Callable[[str], str | None], variables: dict[str, Any]
+) -> dict[str, str]:
+    """The name of each variable's tensor, in the checkpoint's order."""
+    names: dict[str, str] = {}
+    for name in tensors:
+        # Older checkpoints store RoPE's constants.
+        if name.endswith("rotary_emb.inv_freq") or (ours := rename(name)) is None:
+            continue
+        if ours not in variables or ours in names:
+            raise CheckpointError(f"tensor {name} has no place in the model that the config gives")
+        names[ours] = name
+    if missing := variables.keys() - names.keys():
+        raise CheckpointError(f"the checkpoint lacks tensor {min(missing)}")
+    return names
 
 
 def _checked(name: str, stored: Any, variable: Any) -> Any:
@@ -164,7 +190,9 @@ def _cast(tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
     buffer = np.empty(size + _ALIGNMENT, np.uint8)
     aligned = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(tensor.shape)
     # Most of the time goes to page faults, which threads take in parallel.
-    count = min(max(tensor.size // _PER_THREAD, 1), _THREADS)
+    if (count := min(tensor.size // _PER_THREAD, _THREADS)) < 2:
+        np.copyto(aligned, tensor, casting="unsafe")
+        return aligned
     parts = (np.array_split(each.reshape(-1), count) for each in (aligned, tensor))
     with ThreadPoolExecutor(count) as pool:
         list(pool.map(functools.partial(np.copyto, casting="unsafe"), *parts))

@@ -89,8 +89,8 @@ def test_an_fp8_tensor_is_read_without_its_shard(tmp_path):
 
 
 def test_a_large_tensor_is_cast_whole(tmp_path):
-    folder = copy_of("qwen3", tmp_path / "model", vocab_size=50_001)
-    large = np.random.default_rng(0).normal(size=(50_001, 16)).astype(jnp.bfloat16)
+    folder = copy_of("qwen3", tmp_path / "model", vocab_size=600_001)
+    large = np.random.default_rng(0).normal(size=(600_001, 16)).astype(jnp.bfloat16)
     edit_tensors(folder, lambda tensors: tensors | {"model.embed_tokens.weight": large})
     loaded = models.load(folder, dtype="float32").embeddings.embedding
     np.testing.assert_array_equal(loaded, large.astype(np.float32), strict=True)

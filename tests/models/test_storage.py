@@ -14,6 +14,7 @@ from jaxspec.models.checkpoint import Checkpoint
 from jaxspec.models.layers import Linear
 from jaxspec.models.storage import Stack, unstack_experts
 from jaxspec.models.weights import filled, named_variables, shapes_of
+from jaxspec.utils.prefetch import prefetched
 from tests.checkpoints import FIXTURES, copy_of, edit_tensors, quantize
 
 STORED = Checkpoint(FIXTURES / "quantized").tensors()
@@ -119,3 +120,29 @@ def test_loading_holds_only_a_few_tensors_beyond_the_model(tmp_path):
     kept, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak - kept < 2 * max(x.nbytes for x in jax.tree.leaves(model))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a_proj.weight", "b_proj.weight"], "b_proj.weight has no place"),
+        (["a_proj.weight", "model.a_proj.weight"], "model.a_proj.weight has no place"),
+        ([], "lacks tensor a_proj.weight"),
+    ],
+)
+def test_names_are_checked_before_any_tensor_is_read(names, message):
+    tensors = dict.fromkeys(names, lambda: pytest.fail("a tensor was read"))
+    with pytest.raises(models.CheckpointError, match=message):
+        filled(lambda rngs: Holder((2, 2), rngs), tensors, _without_prefix, saved={})
+
+
+def _without_prefix(name):
+    return name.removeprefix("model.")
+
+
+def test_reading_runs_only_a_few_tensors_ahead():
+    """On a CPU the test of memory cannot see this, since what is read becomes the weight."""
+    taken = []
+    items = (taken.append(number) or number for number in range(10))
+    seen = [(result, len(taken)) for result in prefetched(str, items, 2)]
+    assert seen == [(str(number), min(number + 3, 10)) for number in range(10)]
