@@ -10,13 +10,13 @@ import jaxspec
 from benchmarks.prompts import PROMPTS
 from jaxspec import models
 from jaxspec.commands.generate import DEFAULT_DRAFT
+from jaxspec.diagnostics.evaluation import ratio_of_sums
 
 
 def accepted_length(results: list[jaxspec.Generation]) -> str:
     """With its standard error over the prompts."""
     tokens, steps = np.transpose([(len(result.tokens), result.num_steps) for result in results])
-    mean = tokens.sum() / steps.sum()
-    error = np.std(tokens - mean * steps, ddof=1) / steps.mean() / len(steps) ** 0.5
+    mean, error = ratio_of_sums([tokens], [steps])
     return f"{mean:.2f} ± {error:.2f}"
 
 

@@ -157,12 +157,12 @@ def _encode(tokenizer: Any, turns: Sequence[str], answers: Sequence[str]) -> lis
 def _score(
     name: str, category: str, own: Float[np.ndarray, "n 3"], plain: Float[np.ndarray, "n 3"]
 ) -> Score:
-    accepted = _ratio([own[:, 0]], [own[:, 1]])
-    speedup = _ratio([own[:, 0], plain[:, 2]], [own[:, 2], plain[:, 0]])
+    accepted = ratio_of_sums([own[:, 0]], [own[:, 1]])
+    speedup = ratio_of_sums([own[:, 0], plain[:, 2]], [own[:, 2], plain[:, 0]])
     return Score(name, category, len(own), *accepted, *speedup)
 
 
-def _ratio(above: list[np.ndarray], below: list[np.ndarray]) -> tuple[float, float | None]:
+def ratio_of_sums(above: list[np.ndarray], below: list[np.ndarray]) -> tuple[float, float | None]:
     """A ratio of products of sums over the questions, with its delta-method standard error."""
     ratio = float(np.prod(np.sum(above, axis=1)) / np.prod(np.sum(below, axis=1)))
     shares = sum(x / x.mean() for x in above) - sum(x / x.mean() for x in below)

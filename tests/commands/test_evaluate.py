@@ -78,5 +78,5 @@ def test_other_files_have_one_prompt_a_line(tmp_path):
 def test_the_standard_error_is_the_spread_of_repeated_experiments():
     random = np.random.default_rng(0)
     steps = random.integers(10, 50, (400, 40))
-    found = np.array([evaluation._ratio([random.poisson(3 * n)], [n]) for n in steps])
+    found = np.array([evaluation.ratio_of_sums([random.poisson(3 * n)], [n]) for n in steps])
     assert found[:, 1].mean() == pytest.approx(found[:, 0].std(), rel=0.1)
