@@ -44,7 +44,7 @@ from jaxspec.utils.vmap import assume_batch
 
 _VOCAB, _DRAFT_VOCAB, _DRAFTS, _BATCH = 151_936, 32_000, 4, 64
 
-# Each takes a key and `implementation=`. They are only ever traced, so their arrays are never made.
+# Each takes a key and `implementation=`. Some make gigabytes of arrays if they are run.
 Example = Callable[..., Any]
 
 

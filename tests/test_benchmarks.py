@@ -52,6 +52,7 @@ def test_the_mean_counts_only_headline_shapes_and_needs_a_peer_at_each(tmp_path)
         "hybrid",
         "llama",
         "recall",
+        "sanitize",
         "scaling",
         "smollm",
         "suffixes",

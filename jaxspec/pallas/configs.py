@@ -84,7 +84,14 @@ def top_k_warps(size: int) -> int:
 # Attention cuts a short call into about this many programs.
 ATTENTION_PROGRAMS = 128
 SHORTEST_SPLIT = 64
-MERGED_HEADS, MERGED_SPLITS = 2, 16
+MERGED_VALUES, MERGED_SPLITS = 4096, 16
+
+
+def merge_tile(num_splits: int, num_heads: int, width: int) -> tuple[int, int, int]:
+    """The splits, heads and channels that one warp merges at a time."""
+    splits = min(pl.next_power_of_2(num_splits), MERGED_SPLITS)
+    channels = min(pl.next_power_of_2(width), MERGED_VALUES // splits)
+    return splits, _power_of_two_within(num_heads, 1, MERGED_VALUES // splits // channels), channels
 
 
 class AttentionSize(NamedTuple):
@@ -92,6 +99,7 @@ class AttentionSize(NamedTuple):
 
     Attributes:
         prefetches: Whether it asks for the next tile to be brought into the L2 cache.
+        deinterleaves: Whether it reorders the channels, as `key_tiles.deinterleave` explains.
     """
 
     keys: int
@@ -99,6 +107,7 @@ class AttentionSize(NamedTuple):
     num_warps: int
     num_stages: int
     prefetches: bool
+    deinterleaves: bool
 
 
 # From Hopper's shared memory up, attention takes large tiles and pipelines their loads.
@@ -115,13 +124,16 @@ def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) ->
     small_rows &= pool.rotary is None
     # V4's rotary channels take the place of a group; others need a tile of their own.
     has_extra_tile = pool.rotary is not None and (groups, pool.rotary.shape[1]) != (7, 64)
+    is_v32 = pool.rotary is not None and (groups, width, value_dim) == (4, 576, 512)
+    is_v32 &= pool.codes.shape[1] == 512
     limit, values = shared_memory_limit(architecture), pl.next_power_of_2(value_dim)
     keys, query_bytes, num_warps, num_stages = 16, 16384, 4, 1
     if limit >= _AMPLE_SHARED_MEMORY:
         keys = _power_of_two_within(2**17 // (width * itemsize + 1), 16, 64)
         query_bytes, num_warps = 65536, 8
-        if itemsize == 2 and not has_extra_tile:  # looking up the rows takes stages of its own
-            num_stages = 5 if small_rows else 2 if width <= 512 else 1
+        if itemsize == 2:  # looking up the rows takes stages of its own
+            fits_twice = is_v32 or (width <= 512 and not has_extra_tile)
+            num_stages = 5 if small_rows else 2 if fits_twice else 1
     fitting = min(query_bytes // (values * itemsize), pl.next_power_of_2(num_heads))
     heads = _power_of_two_within(fitting, 16, 64)
 
@@ -132,7 +144,8 @@ def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) ->
         heads, keys = (heads // 2, keys) if heads >= keys else (heads, keys // 2)
     # With two stages, Triton asks for a tile only when it has all but finished the one before.
     prefetches = architecture == "sm_90" and num_stages <= 2
-    return AttentionSize(keys, heads, num_warps, num_stages, prefetches)
+    deinterleaves = architecture == "sm_90" and num_stages > 1 and (small_rows or is_v32)
+    return AttentionSize(keys, heads, num_warps, num_stages, prefetches, deinterleaves)
 
 
 def grouped_rows(rows_per_group: int) -> int:

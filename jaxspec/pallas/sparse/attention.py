@@ -16,14 +16,14 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING
-from jaxspec.core.intrinsics import Ref, iota, load, loop, prefetch, store
+from jaxspec.core.intrinsics import Ref, iota, load, loop, store
 from jaxspec.core.rows import Rows
 from jaxspec.pallas import configs
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.operands import Operand, matmul, matrix_axis
+from jaxspec.pallas.sparse import key_tiles
 
 _LOG2_E = math.log2(math.e)
-_CACHE_LINE = 128
 _NO_MAXIMUM = -1e30  # finite, so that an empty list gives no NaN
 
 
@@ -42,7 +42,8 @@ class _Softmax(NamedTuple):
         values = self.values * jnp.where(sumexp == 0, 0, 1 / sumexp)[:, None]
         store(out[0], token, heads[:, None], channels, value=values)
         if out[1] is not None:
-            store(out[1], token, heads, value=self.maximum / _LOG2_E + jnp.log(self.sumexp))
+            log_sums = self.maximum / _LOG2_E + jnp.log(self.sumexp)
+            store(out[1], token, heads, value=log_sums, where=jnp.min(channels) == 0)
 
 
 def sparse_attention(
@@ -88,8 +89,10 @@ def sparse_attention(
     )
     if num_splits == 1:
         return out
-    grid = num_tokens, pl.cdiv(num_heads, configs.MERGED_HEADS)
-    return launch(_merge_splits, out, sink, out=result, grid=grid, backend=backend)
+    tile = configs.merge_tile(num_splits, num_heads, value_dim)
+    grid = num_tokens, pl.cdiv(num_heads, tile[1]), pl.cdiv(value_dim, tile[2])
+    merge = functools.partial(_merge_splits, tile=tile)
+    return launch(merge, out, sink, out=result, grid=grid, num_warps=1, backend=backend)
 
 
 def _attend_split(
@@ -110,6 +113,8 @@ def _attend_split(
     shared = value_dim if pools[0].values is None else q.shape[2]
     parts = [(0, shared)] + [(shared, q.shape[2])] * (shared < q.shape[2])
     spans = [(start + matrix_axis(end - start), end) for start, end in parts]
+    if size.deinterleaves:
+        spans[0] = key_tiles.deinterleaved_channels(shared), shared
     queries = [load(q, token, heads[:, None], span, where=span < end) for span, end in spans]
     factor = scale[...] * _LOG2_E
 
@@ -121,8 +126,10 @@ def _attend_split(
         rows = load(indices, token, places, fill=PADDING)
         if size.prefetches and share > 1:
             later = load(indices, token, places + tile, fill=PADDING, where=turn + 1 < count)
-            _prefetch(pool, later)
-        keys = [_load_channels(pool, rows, *part).astype(q.dtype) for part in parts]
+            key_tiles.prefetch_rows(pool, later)
+        keys = [key_tiles.load_channels(pool, rows, *part).astype(q.dtype) for part in parts]
+        if size.deinterleaves:
+            keys[0] = key_tiles.deinterleave(keys[0])
         # Scaled apart, since Triton would chain the products and repeat one in each warp group.
         products = [
             matmul(*pair, transpose=True) * factor for pair in zip(queries, keys, strict=True)
@@ -154,6 +161,8 @@ def _attend_split(
             count = jnp.minimum(start + share, whole) - first
         partial = loop(0, count, functools.partial(add_tile, pool, indices, first, count), partial)
         start -= whole
+    if size.deinterleaves:
+        partial = partial._replace(values=key_tiles.interleave(partial.values))
     if isinstance(out, _Softmax):
         store(out.maximum, token, split, heads, value=partial.maximum)
         store(out.sumexp, token, split, heads, value=partial.sumexp)
@@ -162,43 +171,14 @@ def _attend_split(
         partial.finish(sink, out, token, heads, channels)
 
 
-def _prefetch(pool: Rows, rows: Int[Array, " n"]) -> None:
-    for array in jax.tree.leaves(pool):
-        step = _CACHE_LINE // array.dtype.itemsize
-        prefetch(array, rows[:, None], iota(pl.cdiv(array.shape[1], step)) * step)
+def _merge_splits(
+    splits: _Softmax, sink: Ref, out: tuple[Ref, Ref | None], *, tile: tuple[int, int, int]
+) -> None:
+    token, num_splits, lanes = pl.program_id(0), splits.maximum.shape[1], iota(tile[0])[:, None]
+    heads, channels = (pl.program_id(axis) * tile[axis] + iota(tile[axis]) for axis in (1, 2))
 
-
-def _load_channels(pool: Rows, rows: Int[Array, " n"], start: int, end: int) -> Array:
-    """Channels `start` to `end` of the rows, padded with zeros."""
-    channels, num_codes = start + matrix_axis(end - start), pool.codes.data.shape[1]
-    if start >= num_codes:
-        return load(pool.rotary, rows[:, None], channels - num_codes, where=channels < end)
-    tile = pool.codes.load(rows[:, None], channels, where=channels < end)
-    if pool.scales is None:
-        return tile
-    group_size = num_codes // pool.scales.shape[1]
-    # A scale is loaded once for each run of channels that is sure to share it.
-    run = len(channels) if pool.scales.shape[1] == 1 else math.gcd(group_size, start, len(channels))
-    firsts = start + iota(len(channels) // run) * run
-    groups = lax.div(firsts, jnp.int32(group_size))
-    scales = load(pool.scales, rows[:, None], groups, where=firsts < end).astype(jnp.float32)
-    scaled = tile.astype(jnp.float32).reshape(len(rows), -1, run) * scales[:, :, None]
-    if end <= num_codes:
-        return scaled.reshape(tile.shape)
-    if end - num_codes == run:  # as in V4, the rotary channels are the last run
-        rotary = load(pool.rotary, rows[:, None, None], iota(run)).astype(jnp.float32)
-        return jnp.where((firsts == num_codes)[:, None], rotary, scaled).reshape(tile.shape)
-    return scaled.reshape(tile.shape) + load(pool.rotary, rows[:, None], channels - num_codes)
-
-
-def _merge_splits(splits: _Softmax, sink: Ref, out: tuple[Ref, Ref | None]) -> None:
-    token, channels = pl.program_id(0), iota(out[0].shape[2])
-    heads = pl.program_id(1) * configs.MERGED_HEADS + iota(configs.MERGED_HEADS)
-    num_splits = splits.maximum.shape[1]
-    lanes = iota(min(num_splits, configs.MERGED_SPLITS))[:, None]
-
-    def add_splits(tile: Array, merged: _Softmax) -> _Softmax:
-        own = tile * len(lanes) + lanes
+    def add_splits(turn: Array, merged: _Softmax) -> _Softmax:
+        own = turn * len(lanes) + lanes
         maxima = load(splits.maximum, token, own, heads, fill=_NO_MAXIMUM)
         values = load(splits.values, token, own[..., None], heads[:, None], channels)
         maximum = jnp.maximum(merged.maximum, jnp.max(maxima, axis=0))

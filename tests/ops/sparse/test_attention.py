@@ -9,6 +9,7 @@ import pytest
 from jaxspec import fp8, sparse_attention
 from jaxspec.core.rows import Rows
 from jaxspec.ops.sparse.attention_pools import attend_to_pools
+from jaxspec.pallas import configs
 from jaxspec.utils import devices
 from tests.support import slow
 
@@ -91,6 +92,36 @@ def test_hoppers_tiles_and_prefetches(implementation, split_size):
         )
     expected = expected_attention(q, pool, indices, **options)
     np.testing.assert_allclose(actual.astype(jnp.float32), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize(("group_size", "rotary"), [(64, 0), (128, 64)])
+@pytest.mark.parametrize("split_size", [128, 999])
+@pytest.mark.slow_repeats
+def test_hoppers_reordered_fp8_channels(implementation, group_size, rotary, split_size):
+    q, pool, indices, sink = random_case(jnp.bfloat16, 4, 512 + rotary, 150)
+    spread = np.geomspace(0.05, 1, 512, dtype="f4")
+    codes, scales = fp8.quantize(pool[:, :512] * spread, group_size=group_size, power_of_two=True)
+    rows = Rows(codes, scales, jnp.asarray(pool[:, 512:]) if rotary else None)
+    assert configs.attention("sm_90", q, 512, rows).deinterleaves
+    options = {"scale": 0.1, "sink": sink, "value_dim": 512}
+    with devices.assume("sm_90"):
+        actual = attend_to_pools(
+            q, [rows], [indices], split_size=split_size, implementation=implementation, **options
+        )
+    pool = np.hstack([fp8.dequantize(codes, scales), pool[:, 512:].astype("f4")])
+    expected = expected_attention(q, pool, indices, **options)
+    np.testing.assert_allclose(actual.astype(jnp.float32), expected, atol=1e-2)
+
+
+def test_a_merge_in_blocks_of_channels_equals_no_split(implementation):
+    q, pool, indices, sink = random_case(jnp.float32, 3, 300, 150)
+    assert configs.merge_tile(10, 3, 300) == (16, 1, 256)
+    options = {"scale": 0.05, "sink": sink, "return_probs": True, "implementation": implementation}
+    with devices.assume("sm_80"):  # tiles of 16 keys
+        split, whole = (
+            sparse_attention(q, pool, indices, split_size=size, **options) for size in (16, 999)
+        )
+    chex.assert_trees_all_close(split, whole, atol=1e-5)
 
 
 def test_large_scores_do_not_overflow(implementation):
