@@ -88,7 +88,8 @@ def replay(folder: str, architecture: str, most_programs: int) -> None:
 def sanitize(folder: str, tool: str) -> bool:
     code = f"from benchmarks.sanitize import replay; replay{folder, _architecture(), TOOLS[tool]}"
     options = f"--tool={tool}", "--target-processes=application-only", "--error-exitcode=1"
-    command = "compute-sanitizer", *options, sys.executable, "-c", code
+    quiet = "--report-api-errors=no"  # Triton tries a newer driver call, and then an older one
+    command = "compute-sanitizer", *options, quiet, sys.executable, "-c", code
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return subprocess.run(command, env=environment, check=False).returncode == 0
 

@@ -144,8 +144,10 @@ def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) ->
         heads, keys = (heads // 2, keys) if heads >= keys else (heads, keys // 2)
     # With two stages, Triton asks for a tile only when it has all but finished the one before.
     prefetches = architecture == "sm_90" and num_stages <= 2
-    deinterleaves = architecture == "sm_90" and num_stages > 1 and (small_rows or is_v32)
-    return AttentionSize(keys, heads, num_warps, num_stages, prefetches, deinterleaves)
+    if architecture == "sm_90" and num_stages > 1 and (small_rows or is_v32):
+        # Fewer heads get older matrix instructions, for which every warp widens the codes again.
+        return AttentionSize(keys, 64, num_warps, num_stages, prefetches, deinterleaves=True)
+    return AttentionSize(keys, heads, num_warps, num_stages, prefetches, deinterleaves=False)
 
 
 def grouped_rows(rows_per_group: int) -> int:

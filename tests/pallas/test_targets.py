@@ -116,6 +116,33 @@ def test_the_compiler_accepts_what_the_lowering_emits(architecture):
     assert result.returncode == 0, result.stderr
 
 
+SUMS = """
+import json, jax, jax.numpy as jnp
+from jaxspec.pallas.lowering import launch, programs_in
+
+def assembly(term):
+    def kernel(x, y, out):
+        out[...] = jnp.sum(term(x[...], y[...]))
+    x = jnp.ones(128)  # a term for each thread
+    call = jax.make_jaxpr(lambda x: launch(kernel, x, x, out=x[0], backend="interpret"))(x)
+    return next(programs_in(call.jaxpr)).compile("sm_90").asm["sass"]
+
+terms = jnp.multiply, jnp.divide, lambda x, _: x**2, lambda x, y: -(x * y).reshape(4, 32)
+print(json.dumps([assembly(term) for term in terms]))
+"""
+
+
+@pytest.mark.slow
+def test_every_thread_gets_the_same_sum_of_products():
+    result = python("-c", SUMS, JAX_PLATFORMS="cpu")
+    assert result.returncode == 0, result.stderr
+    for assembly in json.loads(result.stdout):
+        # A fused step would add a thread's unrounded term to its neighbour's rounded one.
+        exchanges = assembly.partition("SHFL")[2]
+        assert "FADD" in exchanges
+        assert "FFMA" not in exchanges
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("jax_triton"), reason="needs jax-triton")
 @pytest.mark.parametrize(("platform", "mark"), [("cuda", "sm_90"), ("rocm", "gfx942")])
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
 from jaxspec.core import intrinsics
 from jaxspec.pallas.lowering import memory
 from jaxspec.pallas.lowering.composites import COMPOSITES
-from jaxspec.pallas.lowering.rules import IN_FLOAT32, INTRINSICS, PRIMITIVES, Rule
+from jaxspec.pallas.lowering.rules import IN_FLOAT32, INTRINSICS, PRIMITIVES, Rule, rounded
 from jaxspec.pallas.lowering.syntax import LoweringError, Value, constant, triton_dtype
 
 source_info_util.register_exclusion(intrinsics.__file__)
@@ -29,6 +29,9 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 _HALVES = jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16)
+# Primitives whose last instruction is a multiplication, and those that may compile to nothing.
+_MULTIPLIES = {"mul", "div"}
+_MOVES = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "select_n", "transpose"}
 
 
 class Access(NamedTuple):
@@ -47,6 +50,7 @@ class Emitter:
         self.lines: list[str] = []
         self.accesses: list[Access] = []
         self._used: set[Var] = set()
+        self._products: set[str] = set()
         self._depth = self._loops = 0
         self._names = (f"v{number}" for number in itertools.count())
         self._origin = ""
@@ -104,7 +108,13 @@ class Emitter:
             return self.call(composite, *arguments, caller=origin)
         if name not in PRIMITIVES:
             raise LoweringError("it has no Triton rule")
-        return self._apply(PRIMITIVES[name], equation.outvars, arguments, params)
+        has_product = any(value.text in self._products for value in arguments)
+        if name == "reduce_sum" and has_product:
+            arguments = [rounded(arguments[0])]
+        results = self._apply(PRIMITIVES[name], equation.outvars, arguments, params)
+        if name in _MULTIPLIES or (name in _MOVES and has_product):
+            self._products.update(result.text for result in results)
+        return results
 
     def _access(self, equation: JaxprEqn, arguments: list[Value], origin: str) -> list[Value]:
         """`ref[index]`, `ref[index] = value` or both."""

@@ -110,6 +110,16 @@ def _reduction(template: str) -> Rule:
     return rule
 
 
+def rounded(products: Value) -> Value:
+    """Keeps a multiplication from being fused into the sum that follows it.
+
+    Each thread would add its own unrounded term to the others' rounded ones. They would then
+    disagree on the sum, and could take different branches.
+    """
+    zero = "tl.program_id(1)"  # grids have one axis, and the compiler would drop a literal
+    return products._replace(text=f"({products} + {zero})") if _is_float(products) else products
+
+
 def _argmax(x: Value, *, axes: tuple[int], index_dtype: np.dtype) -> str:
     places = _iota(dtype=index_dtype, shape=x.shape, dimension=axes[0])
     return f"argmax({x}, {places}, {axes[0]})"
@@ -188,7 +198,7 @@ def _dot(
     product = f"tl.dot({left}, {right}{precision})"
     if is_short:
         terms = f"tl.expand_dims({left}, -1) * tl.expand_dims({right}, {first})"
-        product = f"tl.sum({terms}, {first + 1})"
+        product = f"tl.sum({rounded(Value(terms, (), _FLOAT32))}, {first + 1})"
     return _convert(Value(product, (), _FLOAT32), new_dtype=dtype)
 
 
