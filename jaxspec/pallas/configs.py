@@ -145,7 +145,7 @@ def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) ->
     # With two stages, Triton asks for a tile only when it has all but finished the one before.
     prefetches = architecture == "sm_90" and num_stages <= 2
     if architecture == "sm_90" and num_stages > 1 and (small_rows or is_v32):
-        # Fewer heads get older matrix instructions, for which every warp widens the codes again.
+        # Padding costs less than the older matrix instructions that fewer heads would get.
         return AttentionSize(keys, 64, num_warps, num_stages, prefetches, deinterleaves=True)
     return AttentionSize(keys, heads, num_warps, num_stages, prefetches, deinterleaves=False)
 
