@@ -83,6 +83,7 @@ def replay(folder: str, architecture: str, most_programs: int) -> None:
         arrays = [on_device(contents) for contents in (*inputs, *outputs)]
         program.compile(architecture)[min(program.grid_size, most_programs), 1, 1](*arrays)
         torch.cuda.synchronize()
+        print(f"ran {path.name}", flush=True)
 
 
 def sanitize(folder: str, tool: str) -> bool:

@@ -1,11 +1,13 @@
 import importlib
 import json
+import pickle
 
 import numpy as np
 import pytest
 
-from benchmarks import peers, report, training
+from benchmarks import peers, report, sanitize, training
 from benchmarks.case import agreement
+from jaxspec.pallas.lowering import Program, launch
 
 
 @pytest.mark.parametrize("theirs", [[1, 2.1], [1, np.nan]])
@@ -37,6 +39,22 @@ def test_the_mean_counts_only_headline_shapes_and_needs_a_peer_at_each(tmp_path)
         {"add": 4}
     )
     assert "| add | 1 | 2.0 |  | 16.0 | 8.00 | 50% |  |" in (tmp_path / "kernels.md").read_text()
+
+
+def test_the_sanitizer_records_a_programs_first_launch(tmp_path, monkeypatch):
+    def add(x, y, out):
+        out[...] = x[...] + y[...]
+
+    def twice(x):
+        return [launch(add, each, 0 * x, out=x, backend="triton") for each in (x, 2 * x)]
+
+    monkeypatch.setattr("jaxspec.pallas.lowering.launcher.run_program", lambda _, xs: xs[:1])
+    monkeypatch.setattr(Program, "compile", lambda *_: None)
+    x = np.arange(4, dtype=np.float32)
+    sanitize.record(lambda: twice(x), tmp_path)
+    (path,) = tmp_path.iterdir()
+    program, (first, zeros) = pickle.loads(path.read_bytes())
+    assert (program.name, first.tobytes(), zeros) == ("add", x.tobytes(), x.nbytes)
 
 
 @pytest.mark.parametrize(
