@@ -90,9 +90,15 @@ def sparse_attention(
     if num_splits == 1:
         return out
     tile = configs.merge_tile(num_splits, num_heads, value_dim)
-    grid = num_tokens, pl.cdiv(num_heads, tile[1]), pl.cdiv(value_dim, tile[2])
-    merge = functools.partial(_merge_splits, tile=tile)
-    return launch(merge, out, sink, out=result, grid=grid, num_warps=1, backend=backend)
+    return launch(
+        functools.partial(_merge_splits, tile=tile),
+        out,
+        sink,
+        out=result,
+        grid=(num_tokens, pl.cdiv(num_heads, tile[1]), pl.cdiv(value_dim, tile[2])),
+        num_warps=1,
+        backend=backend,
+    )
 
 
 def _attend_split(
