@@ -73,7 +73,9 @@ def sparse_attention(
     log_sums = jax.ShapeDtypeStruct(q.shape[:2], jnp.float32) if with_sums else None
     result = jax.ShapeDtypeStruct((num_tokens, num_heads, value_dim), q.dtype), log_sums
     sums = jax.ShapeDtypeStruct((num_tokens, num_splits, num_heads), jnp.float32)
-    partials = _Softmax(sums, sums, sums.update(shape=(*sums.shape, value_dim)))  # type: ignore[arg-type]
+    # Writing these is much of a short call's time. They could overflow float16.
+    dtype = jnp.bfloat16 if q.dtype == jnp.bfloat16 else jnp.float32
+    partials = _Softmax(sums, sums, jax.ShapeDtypeStruct((*sums.shape, value_dim), dtype))  # type: ignore[arg-type]
     out = launch(
         functools.partial(_attend_split, value_dim=value_dim, size=size, share=share),
         q,
@@ -187,6 +189,7 @@ def _merge_splits(
         own = turn * len(lanes) + lanes
         maxima = load(splits.maximum, token, own, heads, fill=_NO_MAXIMUM)
         values = load(splits.values, token, own[..., None], heads[:, None], channels)
+        values = values.astype(jnp.float32)
         maximum = jnp.maximum(merged.maximum, jnp.max(maxima, axis=0))
         old, new = jnp.exp2(merged.maximum - maximum), jnp.exp2(maxima - maximum)
         return _Softmax(

@@ -124,6 +124,26 @@ def test_a_merge_in_blocks_of_channels_equals_no_split(implementation):
     chex.assert_trees_all_close(split, whole, atol=1e-5)
 
 
+def test_splits_add_at_most_one_rounding_in_bfloat16(implementation):
+    q, pool, indices, sink = random_case(jnp.bfloat16, 16, 64, 150)
+    options = {"scale": 0.125, "sink": sink, "value_dim": 64}
+    expected = expected_attention(q, pool, indices, **options)
+    split = sparse_attention(
+        q, pool, indices, split_size=64, implementation=implementation, **options
+    )
+    error, one_rounding = (
+        np.linalg.norm(np.asarray(x, np.float64) - expected)
+        for x in (split, expected.astype(jnp.bfloat16))
+    )
+    assert error < 3**0.5 * one_rounding  # of the weights, the splits' sums and the output
+
+
+def test_a_splits_sums_do_not_overflow_float16(implementation):
+    q, pool = np.zeros((1, 1, 1), np.float16), np.float16([[60_000]])
+    options = {"scale": 1, "split_size": 64, "implementation": implementation}
+    assert sparse_attention(q, pool, np.zeros((1, 128), int), **options) == 60_000
+
+
 def test_large_scores_do_not_overflow(implementation):
     q, pool = np.float32([[[1], [-1]]]), np.float32([[1000], [2000]])
     out = sparse_attention(q, pool, [[0, 1]], scale=1, implementation=implementation)
