@@ -55,18 +55,36 @@ class MatrixSize(NamedTuple):
 
 
 SCORES = MatrixSize(keys=64, query_bytes=16384, num_warps=4, num_stages=3)
+LARGE_SCORING = 2**16  # products, each of a tile of keys and a group of queries
+SCORES_REREAD = 4096
 
 
-def score_tiles(total: int, num_queries: int) -> int:
-    """Tiles for a program: more spread the cost of loading its queries, fewer fill the chip."""
-    most = 8 if num_queries == 1 else 16 if total < 2**16 else 32
-    return _power_of_two_within(total // 512, 1, most)
+class ScorePlan(NamedTuple):
+    """A program's tiles of keys, and the groups of queries by which it multiplies each."""
+
+    tiles: int
+    products: int
+
+
+def has_room_for_two_products(q: Array) -> bool:
+    """With DeepSeek's FP8 queries, three such programs just fit in Hopper's registers."""
+    return q.dtype.itemsize == 1 and q.shape[1:] == (64, 128)
+
+
+def score_plan(batch: int, tiles: int, groups: int, together: int, may_pair: bool) -> ScorePlan:
+    """More work for a program spreads the cost of its loads, and less fills the chip."""
+    total = batch * tiles * groups
+    is_large = total >= LARGE_SCORING
+    most = 8 if together == 1 else 32 if is_large else 16
+    own_tiles = _power_of_two_within(total // 512, 1, min(most, pl.next_power_of_2(tiles)))
+    return ScorePlan(own_tiles, products=2 if is_large and may_pair and groups % 2 == 0 else 1)
 
 
 MAXIMA = Size(tile=2048, num_warps=4)
 TOP_K_TILE = 16384
 TOP_K_PER_WARP = 1024
 TOP_K_RADIX_BITS = 8
+TOP_K_COLUMNS = 1024
 UNGROUPED_UP_TO = 8192
 
 

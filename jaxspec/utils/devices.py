@@ -70,6 +70,10 @@ def architecture_of(device: Any) -> str | None:
     return next((found for pattern, found in known if re.search(pattern, name, re.I)), None)
 
 
+def is_hopper() -> bool:
+    return architecture_of(default_device()) == "sm_90"
+
+
 def shared_memory_limit(architecture: str | None) -> int:
     """Bytes of shared memory for one program. sm_75, most AMD chips and unknown ones get 64 KiB."""
     return 1024 * _SHARED_MEMORY_KIB.get(architecture or "", 64)

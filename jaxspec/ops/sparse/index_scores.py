@@ -13,7 +13,7 @@ from jaxspec.dispatch import Implementation, run_differentiably
 from jaxspec.fp8.formats import needs_widening
 from jaxspec.ops.sparse.index_cache import STORED_NAMES, IndexCache, checked
 from jaxspec.pallas.sparse import index_scores as kernels
-from jaxspec.utils import checks
+from jaxspec.utils import checks, devices
 from jaxspec.utils.chunks import chunk_size, map_recomputing
 
 
@@ -47,7 +47,7 @@ def index_scores(
     cache = checked(cache)
     q, weights, lengths = check_queries(q, weights, lengths, cache)
     arguments = q, weights, cache.codes, cache.scales, cache.pages(page_table).table, lengths
-    return _index_scores(*arguments, widen=needs_widening(q.dtype), implementation=implementation)
+    return _index_scores(arguments, needs_widening(q.dtype), devices.is_hopper(), implementation)
 
 
 def check_queries(
@@ -63,9 +63,14 @@ def check_queries(
     return q, weights, checks.integers("lengths", lengths, (len(q),))
 
 
-@functools.partial(jax.jit, static_argnames=("widen", "implementation"))
-def _index_scores(*arguments: Array, widen: bool, implementation: Implementation | None) -> Array:
-    kernel = functools.partial(kernels.index_scores, widen=widen)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _index_scores(
+    arguments: tuple[Array, ...],
+    widen: bool,
+    is_hopper: bool,
+    implementation: Implementation | None,
+) -> Array:
+    kernel = functools.partial(kernels.index_scores, widen=widen, is_hopper=is_hopper)
     return run_differentiably(implementation, _definition, kernel, *arguments)
 
 

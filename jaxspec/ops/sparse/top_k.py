@@ -17,7 +17,7 @@ from jaxspec.ops.sparse.index_cache import IndexCache, checked
 from jaxspec.ops.sparse.index_scores import check_queries, index_scores
 from jaxspec.pallas.sparse import index_scores as score_kernels
 from jaxspec.pallas.sparse import top_k as kernels
-from jaxspec.utils import checks
+from jaxspec.utils import checks, devices
 from jaxspec.utils.chunks import map_chunks
 
 # `index_top_k` holds at most this many scores of a sequence at once, or else one chunk's.
@@ -71,9 +71,10 @@ def index_top_k(
     queries = check_queries(q, weights, lengths, cache)
     queries, cache = lax.stop_gradient((queries, cache))
     pages, widen = cache.pages(page_table), needs_widening(cache.codes.dtype)
+    is_hopper = devices.is_hopper()
 
     def select(queries: tuple[Array, ...]) -> Array:
-        return _index_top_k(queries, cache, pages, k, widen, implementation)
+        return _index_top_k(queries, cache, pages, k, widen, is_hopper, implementation)
 
     chunk = max(SCORES_AT_ONCE // (len(pages.table) * pages.size), SMALLEST_CHUNK)
     return map_chunks(select, queries, chunk)
@@ -90,13 +91,14 @@ def _top_k_indices(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _index_top_k(
     queries: tuple[Array, ...],
     cache: IndexCache,
     pages: Pages,
     k: int,
     widen: bool,
+    is_hopper: bool,
     implementation: Implementation | None,
 ) -> Array:
     q, weights, lengths = queries
@@ -106,11 +108,8 @@ def _index_top_k(
         return pages.slots_of(take, _top_k_xla(scores, lengths, k))
 
     arguments = q, weights, cache.codes, cache.scales, pages, lengths, k
-    return run(
-        implementation,
-        xla,
-        lambda backend: score_kernels.index_top_k(*arguments, widen=widen, backend=backend),
-    )
+    kernel = functools.partial(score_kernels.index_top_k, widen=widen, is_hopper=is_hopper)
+    return run(implementation, xla, lambda backend: kernel(*arguments, backend=backend))
 
 
 def _top_k_xla(scores: Array, lengths: Array, k: int) -> Array:

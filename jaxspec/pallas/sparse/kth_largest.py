@@ -59,27 +59,20 @@ class SortKeys(NamedTuple):
         num_tiles = pl.cdiv(self.num_words, len(words))
         return loop(1, num_tiles, later, state) if num_tiles > 1 else state
 
-    def count_from(self, cut: Array) -> Int[Array, ""]:
-        return self.fold(lambda _, tile, n: n + jnp.sum(tile >= cut, dtype=jnp.int32), jnp.int32(0))
+    def span(self, k: int, most: Int[Array, ""]) -> Bracket:
+        """A bracket for the k-th largest key, of which there are no more than `most`."""
+        low = self._lower_bound(k)
+        top = self.fold(lambda _, tile, top: jnp.maximum(top, jnp.max(tile)), low)
+        return Bracket(low, top + 1, most, jnp.int32(0))
 
-    def least_from(self, cut: Array) -> UInt32[Array, ""]:
-        """The least key at or above `cut`, or `cut` if there is none."""
-        return jnp.maximum(cut + self._shortest(lambda tile: tile - cut), cut)
-
-    def greatest_below(self, cut: Array) -> UInt32[Array, ""]:
-        """The greatest key below `cut`, or `cut - 1` if there is none."""
-        return jnp.minimum(cut - 1 - self._shortest(lambda tile: cut - 1 - tile), cut - 1)
-
-    def _shortest(self, distance: Callable[[Array], Array]) -> UInt32[Array, ""]:
-        """The least unsigned distance. Keys on the wrong side wrap around, and so never win."""
-        return self.fold(
-            lambda _, tile, least: jnp.minimum(least, jnp.min(distance(tile))), jnp.uint32(_TOP)
-        )
-
-    def span(self, most: Int[Array, ""]) -> Bracket:
-        """The bracket of all the keys, of which there are no more than `most`."""
-        low, top = self.least_from(jnp.uint32(1)), self.greatest_below(jnp.uint32(_TOP))
-        return Bracket(low, jnp.maximum(top, low) + 1, most, jnp.int32(0))
+    def _lower_bound(self, k: int) -> UInt32[Array, ""]:
+        """The least of k columns' maxima, which k keys reach. It often saves a round."""
+        tile = self.first[1]
+        if tile.size < k:
+            return jnp.uint32(1)
+        columns = iota(min(max(k, configs.TOP_K_COLUMNS), tile.size))
+        maxima = jnp.max(tile.reshape(-1, len(columns)), axis=0)
+        return jnp.maximum(jnp.min(jnp.where(columns < k, maxima, jnp.uint32(_TOP))), 1)
 
     def narrow(self, bracket: Bracket, k: int) -> Bracket:
         """Narrows until at most k keys are at or above `low`, or those in the bracket all tie."""

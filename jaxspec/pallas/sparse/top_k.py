@@ -71,17 +71,11 @@ def maxima_shape(scores: Array | jax.ShapeDtypeStruct, group: int) -> jax.ShapeD
     return jax.ShapeDtypeStruct((scores.shape[0], pl.cdiv(scores.shape[1], group)), jnp.uint32)
 
 
-def write_maxima(
-    scores: Ref, lengths: Ref, out: Ref, row: Array, groups: Array, group: int
-) -> None:
+def _group_maxima(scores: Ref, lengths: Ref, out: Ref, *, group: int) -> None:
+    row, groups = pl.program_id(0), iota(configs.MAXIMA.tile // group)
+    groups += pl.program_id(1) * len(groups)
     keys = _keys_from(scores, row, _length_of(scores, lengths, row), groups * group, group)
     store(out, row, groups, value=jnp.max(keys, axis=-1))
-
-
-def _group_maxima(scores: Ref, lengths: Ref, out: Ref, *, group: int) -> None:
-    groups = iota(configs.MAXIMA.tile // group)
-    groups += pl.program_id(1) * len(groups)
-    write_maxima(scores, lengths, out, pl.program_id(0), groups, group)
 
 
 def _select_scores(
@@ -96,40 +90,33 @@ def _select_scores(
     row, k = pl.program_id(0), out[0].shape[1]
     length, places = _length_of(scores, lengths, row), iota(k)
 
-    def among_all() -> tuple[SortKeys, Bracket]:
-        def read(words: Array) -> tuple[Array, Array]:
+    def read_groups(words: Array) -> tuple[Array, Array]:
+        if maxima is None:  # each score is a group of its own
             return words * WORD, _keys_from(scores, row, length, words * WORD, WORD)
+        return words * WORD, load(maxima, row, words[:, None] * WORD + iota(WORD))
 
-        keys = SortKeys.read(read, pl.cdiv(scores.shape[1], WORD), WORD)
-        return keys, keys.span(length)
+    # Before the branch on the length, so that this load need not wait for that one.
+    groups = SortKeys.read(read_groups, pl.cdiv(scores.shape[1], group * WORD), WORD)
 
-    def among_best_groups(maxima: Ref, best: Ref) -> tuple[SortKeys, Bracket]:
-        def read_maxima(words: Array) -> tuple[Array, Array]:
-            return words * WORD, load(maxima, row, words[:, None] * WORD + iota(WORD))
+    def choose() -> None:
+        span = groups.span(k, most=lax.div(length - 1, jnp.int32(group)) + 1)
+        worst = groups.narrow(span, k)
+        write_best(out[-1], row, groups, worst)
+        if maxima is not None:
+            barrier(out[1])
+            choose_within(out[1], span._replace(low=worst.low, from_low=length))
+
+    def choose_within(best: Ref, span: Bracket) -> None:
+        width, per_group = min(group, WORD), pl.cdiv(group, WORD)
 
         def read(words: Array) -> tuple[Array, Array]:
             chosen = load(best, row, lax.div(words, jnp.int32(per_group)), fill=PADDING)
             starts = chosen * group + (words & per_group - 1) * width
             return starts, _keys_from(scores, row, length, starts, width)
 
-        groups = SortKeys.read(read_maxima, pl.cdiv(maxima.shape[1], WORD), WORD)
-        span = groups.span(lax.div(length - 1, jnp.int32(group)) + 1)
-        worst = groups.narrow(span, k)
-        write_best(best, row, groups, worst)
-        barrier(best)
-
-        width, per_group = min(group, WORD), pl.cdiv(group, WORD)
         keys = SortKeys.read(read, k * per_group, width)
-        count = keys.count_from(worst.low)
-        # With fewer than k groups, scores below the worst group's best may count too.
-        return keys, lax.cond(
-            count >= k,
-            lambda: span._replace(low=worst.low, from_low=count),
-            lambda: span._replace(low=keys.least_from(jnp.uint32(1)), from_low=length),
-        )
-
-    def choose() -> None:
-        keys, bracket = among_all() if maxima is None else among_best_groups(maxima, out[1])
+        # With fewer than k groups, their maxima set no lower bound.
+        bracket = lax.cond(span.low > 1, lambda: span, lambda: keys.span(k, most=length))
         write_best(out[0], row, keys, keys.narrow(bracket, k))
 
     whole_row = jnp.where((length <= k) & (places < length), places, PADDING)

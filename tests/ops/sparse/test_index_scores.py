@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxspec import IndexCache, index_scores
+from jaxspec.pallas.configs import LARGE_SCORING, score_plan
 from jaxspec.utils import devices
 from tests.support import HAS_GPU
 
@@ -48,6 +49,21 @@ def test_deepseeks_sizes_on_native_instructions(implementation, dtype):
     with contextlib.nullcontext() if HAS_GPU else devices.assume("sm_90"):
         actual = index_scores(*arguments, implementation=implementation)
     np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_large_call_multiplies_each_tile_by_two_groups_of_queries(implementation, monkeypatch):
+    plans = []
+
+    def as_if_large(batch, *sizes):
+        plans.append(score_plan(batch * LARGE_SCORING, *sizes))
+        return plans[-1]
+
+    monkeypatch.setattr("jaxspec.pallas.configs.score_plan", as_if_large)
+    arguments, expected = random_case(3, jnp.float8_e4m3fn, 7, 64, 128, 64, table_size=3)
+    with devices.assume("sm_90"):
+        actual = index_scores(*arguments, implementation=implementation)
+    np.testing.assert_array_equal(actual, expected)
+    assert {plan.products for plan in plans} == (set() if implementation == "xla" else {2})
 
 
 def test_every_byte_has_its_value(implementation, fp8_dtype):
@@ -100,6 +116,24 @@ def test_two_formats_are_an_error():
     cache = IndexCache.empty(1, 1, 1, dtype=jnp.float8_e4m3fnuz)
     with pytest.raises(TypeError, match="cache's dtype, float8_e4m3fnuz; got float8_e4m3fn"):
         index_scores(np.ones((1, 1, 1), jnp.float8_e4m3fn), [[1.0]], cache, [0], [1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [32, 64])
+def test_a_query_gets_the_same_bits_in_a_call_of_any_size(heads):
+    keys = jax.random.split(jax.random.key(0), 4)
+    q = jax.random.normal(keys[0], (1024, heads, 128)).astype(jnp.float8_e4m3fn)
+    codes = jax.random.normal(keys[1], (512, 64, 128)).astype(q.dtype)
+    cache = IndexCache(codes, jax.random.uniform(keys[2], (512, 64)))
+    weights, lengths = jax.random.normal(keys[3], q.shape[:2]), 32_000 - 29 * jnp.arange(1024)
+
+    def score(count):
+        queries = q[:count], weights[:count], cache, jnp.arange(512), lengths[:count]
+        return index_scores(*queries, implementation="triton")
+
+    whole = score(1024)
+    for count in 1, 2, 5:
+        np.testing.assert_array_equal(score(count), whole[:count])
 
 
 @pytest.mark.gpu

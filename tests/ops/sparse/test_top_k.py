@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from jaxspec import IndexCache, index_top_k, top_k_indices
 from jaxspec.ops.sparse import top_k as selection
+from jaxspec.pallas.configs import ScorePlan
 
 NAN, INF = float("nan"), float("inf")
 
@@ -81,6 +82,19 @@ def test_short_rows_and_rows_of_few_numbers_in_a_long_table(implementation):
         assert indices.tolist() == [expected_top_k(*row, 300) for row in rows]
 
 
+@pytest.mark.parametrize("size", [4096, 9001])
+def test_rows_whose_best_scores_are_a_fixed_stride_apart(implementation, size):
+    """The search starts from a bound that it reads off columns of 1,024 positions or groups."""
+    scores = np.random.default_rng(0).normal(size=(4, size)).astype(np.float32)
+    columns = np.arange(size) % 1024
+    scores[0, columns < 40] += 9  # the bound is nearly the answer
+    scores[1, columns < 900] -= 9  # it is far too low
+    scores[2, columns < 100] = NAN  # there is none
+    scores[3, columns > 0] = NAN  # there are fewer than k numbers
+    indices = top_k_indices(scores, [size] * 4, 40, implementation=implementation)
+    assert indices.tolist() == [expected_top_k(row, size, 40) for row in scores]
+
+
 def test_positions_become_slots_and_padding_stays_padding(implementation, fp8_dtype):
     scales = np.full((6, 64), NAN, np.float32)
     scales[5, 1] = scales[2, 1] = 1
@@ -90,14 +104,21 @@ def test_positions_become_slots_and_padding_stays_padding(implementation, fp8_dt
     assert slots.tolist() == [[321, 129, -1], [-1] * 3]
 
 
-def test_scoring_and_selecting_in_a_long_table(implementation, monkeypatch):
+@pytest.mark.parametrize(("num_queries", "tiles"), [(3, 1), (4, 4)])
+def test_scoring_and_selecting_in_a_long_table(implementation, monkeypatch, num_queries, tiles):
+    monkeypatch.setattr("jaxspec.pallas.configs.score_plan", lambda *_: ScorePlan(tiles, 1))
+    monkeypatch.setattr("jaxspec.pallas.configs.SCORES_REREAD", 256)
     monkeypatch.setattr("jaxspec.pallas.configs.UNGROUPED_UP_TO", 64)
     random = np.random.default_rng(0)
-    keys, q = (random.integers(-4, 5, shape).astype("f4") for shape in ((9, 64, 2), (3, 1, 2)))
+    keys, q = (
+        random.integers(-4, 5, shape).astype("f4") for shape in ((9, 64, 2), (num_queries, 1, 2))
+    )
     keys[0] = NAN  # past every length
-    table, lengths = np.array([7, 2, 5, 1, 8, 3, 0]), [380, 65, 4]
+    table, lengths = np.array([7, 2, 5, 1, 8, 3, 0]), [380, 65, 4, 257][:num_queries]
     cache = IndexCache(keys, np.ones((9, 64), "f4"))
-    slots = index_top_k(q, np.ones((3, 1)), cache, table, lengths, 5, implementation=implementation)
+    slots = index_top_k(
+        q, np.ones(q.shape[:2]), cache, table, lengths, 5, implementation=implementation
+    )
     scores = np.maximum(q[:, 0] @ keys[table].reshape(-1, 2).T, 0)
     best = np.array([expected_top_k(*row, 5) for row in zip(scores, lengths, strict=True)])
     assert slots.tolist() == np.where(best < 0, -1, table[best // 64] * 64 + best % 64).tolist()
