@@ -17,8 +17,8 @@ import jaxspec
 from benchmarks import published
 from benchmarks.synthetic import random_weights
 from benchmarks.timing import ceilings
-from jaxspec.decoding.engine import bytes_of
 from jaxspec.models.experts import Experts
+from jaxspec.utils.devices import bytes_of
 from jaxspec.utils.vmap import over_rows
 
 CONTEXT, DRAFTS, NEW_TOKENS, BATCHES = 2**15, 3, 48, (1, 16)

@@ -12,7 +12,7 @@ import jaxspec
 from benchmarks import published
 from benchmarks.synthetic import random_weights
 from benchmarks.timing import ceilings
-from jaxspec.decoding.engine import bytes_of
+from jaxspec.utils.devices import bytes_of
 
 PROMPT, NEW_TOKENS = 256, 64
 

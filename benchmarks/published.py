@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxspec.models import memory
-from jaxspec.models.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.storage import Quantization
 from jaxspec.models.heads.loading import announced_head
 from jaxspec.models.loading import describe, load_config
-from jaxspec.models.storage import Quantization
 
 FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
 FP8 = {"quantization_config": FP8 | {"weight_block_size": [128, 128]}}

@@ -9,15 +9,15 @@ from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
 from jaxspec.core.verdict import Status, Verdict
 from jaxspec.core.verify_methods import Thresholds
-from jaxspec.decoding.draft_trees import SampledTree, TopKTree
-from jaxspec.decoding.drafters import ModelDrafter, NGramDrafter
-from jaxspec.decoding.generate import generate
-from jaxspec.decoding.prompt_cache import PromptCache
-from jaxspec.decoding.request import Generation
 from jaxspec.decoding.state import Finish, Info, State
 from jaxspec.decoding.step import decode_step, init
-from jaxspec.decoding.suffixes import SuffixDrafter
 from jaxspec.dispatch import default_implementation
+from jaxspec.drafters.growing import SampledTree, TopKTree
+from jaxspec.drafters.lookup import NGramDrafter, SuffixDrafter
+from jaxspec.drafters.stepwise import ModelDrafter
+from jaxspec.engine.generate import generate
+from jaxspec.engine.prompt_cache import PromptCache
+from jaxspec.engine.request import Generation
 from jaxspec.ops.attention.api import paged_attention
 from jaxspec.ops.sampling.api import probabilities, sample
 from jaxspec.ops.sparse.attention import sparse_attention

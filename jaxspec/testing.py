@@ -11,10 +11,10 @@ from jaxtyping import Float
 
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.generate import generate
-from jaxspec.decoding.inputs import Prompt
 from jaxspec.decoding.limits import check_model, check_prompt
 from jaxspec.decoding.processing import as_pytree, process, state_after
+from jaxspec.engine.generate import generate
+from jaxspec.engine.inputs import Prompt
 from jaxspec.ops.sampling.api import probabilities
 from jaxspec.protocols import Context, Drafter, Model, Processor
 from jaxspec.utils import checks

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxspec.decoding.drafters import NGramDrafter
 from jaxspec.decoding.lengths import NumDrafts, check_num_drafts
-from jaxspec.decoding.suffixes import SuffixDrafter
+from jaxspec.drafters.lookup import NGramDrafter, SuffixDrafter
 
 _WITHOUT_WEIGHTS: dict[str, Any] = {
     "ngram": NGramDrafter,
@@ -22,7 +21,7 @@ def num_drafts(text: str) -> NumDrafts:
 def drafter_maker(draft: str, config: Any, tokenizer: Any, **options: Any) -> Callable[[Any], Any]:
     """Checks what it can without weights. Gives a function from the target to the drafter."""
     from jaxspec import models  # `doctor` must work where Flax does not import
-    from jaxspec.models.checkpoint import Checkpoint
+    from jaxspec.models.checkpoints.checkpoint import Checkpoint
     from jaxspec.models.heads.loading import holds_draft_model
 
     if draft in _WITHOUT_WEIGHTS:

@@ -13,11 +13,11 @@ from jaxtyping import PRNGKeyArray
 from jaxspec.commands.drafts import drafter_maker, num_drafts
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.verify_methods import Method
-from jaxspec.decoding.draft_trees import TopKTree
-from jaxspec.decoding.generate import generate
 from jaxspec.decoding.limits import check_prompt
-from jaxspec.decoding.request import Generation
 from jaxspec.decoding.state import Finish
+from jaxspec.drafters.growing import TopKTree
+from jaxspec.engine.generate import generate
+from jaxspec.engine.request import Generation
 from jaxspec.utils import checks, meshes
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from jaxspec import models  # `doctor` must work where Flax does not import
-    from jaxspec.models.checkpoint import Checkpoint
+    from jaxspec.models.checkpoints.checkpoint import Checkpoint
 
     # Whatever can be checked is checked before any weights are downloaded.
     sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p)

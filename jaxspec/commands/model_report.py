@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxspec.models import memory
-from jaxspec.models.checkpoint import Checkpoint, CheckpointError
-from jaxspec.models.config_keys import describe_architecture
+from jaxspec.models.checkpoints.checkpoint import Checkpoint, CheckpointError
+from jaxspec.models.checkpoints.config_keys import describe_architecture
+from jaxspec.models.checkpoints.storage import Quantization
 from jaxspec.models.heads.loading import announced_head
 from jaxspec.models.loading import describe, load_config, stated_dtype
-from jaxspec.models.storage import Quantization
 from jaxspec.utils import checks
 
 _CONTEXT = 32_768

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxspec.core.intrinsics import iota, load
 from jaxspec.core.rng import BLOCK
@@ -87,3 +87,8 @@ def along_row(values: Array) -> Array:
 def for_each(rows: Array, columns: Array) -> Array:
     """Lines up columns that all of `rows` share with a tile of those rows."""
     return jnp.expand_dims(columns, range(rows.ndim))
+
+
+def is_bad_row(logits: Float[Array, "rows vocab"]) -> Bool[Array, " rows"]:
+    """Whether each row holds NaN, +inf or nothing finite."""
+    return ~(jnp.all(logits < math.inf, axis=1) & jnp.any(logits > -math.inf, axis=1))

@@ -1,1 +1,1 @@
-"""The step, the loop and the drafters. Knows models only by `jaxspec.protocols`."""
+"""The step of one sequence. Knows models only by `jaxspec.protocols`."""

@@ -1,8 +1,16 @@
-"""Drafters whose `num_drafts` is "auto", and the fixed lengths that they stand for."""
+"""Drafters of any length: none, and the fixed ones that `num_drafts="auto"` stands for."""
 
 import dataclasses
 from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Int, PRNGKeyArray
+
+from jaxspec.core.sampling_params import Sampling
+from jaxspec.dispatch import Implementation
+from jaxspec.protocols import Draft, Drafter
 from jaxspec.utils import checks
 
 NumDrafts = int | Literal["auto"]
@@ -40,3 +48,44 @@ def fixed(target: Any, drafter: Any) -> Any:
     if not is_auto(drafter):
         return drafter
     return with_length(drafter, min(_OUTSIDE_GENERATE, lengths_for(target, drafter)[-1]))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class NoDrafter:
+    """Plain decoding, one token a step: what `drafter=None` means."""
+
+    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> tuple[()]:
+        return ()
+
+    def propose(
+        self,
+        key: PRNGKeyArray,
+        state: tuple[()],
+        tokens: Int[Array, " capacity"],
+        length: Int[Array, ""],
+        sampling: Sampling,
+        implementation: Implementation | None = None,
+    ) -> tuple[Draft, tuple[()]]:
+        return Draft(jnp.zeros(0, jnp.int32)), state
+
+
+class Resting:
+    """Drafts nothing, and keeps another drafter's state. One that observes goes on doing so."""
+
+    propose = NoDrafter.propose
+
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._drafter, name)
+
+
+def or_no_drafter(drafter: Drafter | None) -> Drafter:
+    if drafter is not None and not hasattr(drafter, "propose"):
+        raise TypeError(
+            f"drafter must have `init` and `propose`; got {type(drafter).__name__}. "
+            "Wrap a model in jaxspec.ModelDrafter."
+        )
+    return NoDrafter() if drafter is None else drafter

@@ -5,9 +5,9 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING, take
+from jaxspec.core.logit_stats import is_bad_row
 from jaxspec.core.tree import Tree
 from jaxspec.core.verdict import Status, Verdict
-from jaxspec.decoding.draft_trees import is_bad_row
 from jaxspec.utils import checks
 
 

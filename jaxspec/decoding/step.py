@@ -16,8 +16,7 @@ from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
 from jaxspec.core.verdict import Status, Verdict
 from jaxspec.core.verify_methods import VERIFIERS, Method, Thresholds, choose_verifier
-from jaxspec.decoding.drafters import or_no_drafter
-from jaxspec.decoding.lengths import fixed
+from jaxspec.decoding.lengths import fixed, or_no_drafter
 from jaxspec.decoding.limits import (
     check_capacity,
     check_model,

@@ -12,10 +12,10 @@ from jaxtyping import Float, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.generate import generate
 from jaxspec.decoding.state import Finish
 from jaxspec.diagnostics.questions import Question
 from jaxspec.diagnostics.reports import new_figure
+from jaxspec.engine.generate import generate
 from jaxspec.protocols import Drafter, Model
 from jaxspec.utils import checks
 

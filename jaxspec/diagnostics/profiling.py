@@ -14,14 +14,14 @@ from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.verify_methods import Method
 from jaxspec.decoding import step
-from jaxspec.decoding.inputs import Prompt, make_job
 from jaxspec.decoding.lengths import is_auto
-from jaxspec.decoding.loop import Loop
-from jaxspec.decoding.programs import Models, Pools, program
-from jaxspec.decoding.request import Request
 from jaxspec.decoding.state import Info, State
 from jaxspec.diagnostics.reports import Report, Sweep, Times
 from jaxspec.dispatch import Implementation
+from jaxspec.engine.engine import Loop
+from jaxspec.engine.inputs import Prompt, make_job
+from jaxspec.engine.programs import Models, Pools, program
+from jaxspec.engine.request import Request
 from jaxspec.protocols import AcceptanceRule, Draft, Drafter, Model
 from jaxspec.utils import checks
 

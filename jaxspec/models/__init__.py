@@ -1,6 +1,7 @@
 """Language models and draft heads in Flax NNX, and tokenizers, from published checkpoints."""
 
-from jaxspec.models.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from jaxspec.models.deepseek.indexer import Indexer, IndexerConfig
 from jaxspec.models.deepseek.v4.attention import DeepseekAttention
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
@@ -26,7 +27,6 @@ from jaxspec.models.qwen.model import Qwen35
 from jaxspec.models.qwen.mtp import Qwen35MTP
 from jaxspec.models.rope import Rope
 from jaxspec.models.sharding import shard
-from jaxspec.models.tokenizer import Tokenizer, load_tokenizer
 from jaxspec.models.weights import dequantize
 
 __all__ = [

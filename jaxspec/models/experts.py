@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
 from jaxspec.models.layers import MLP, swiglu
 from jaxspec.models.sharding import Splittable
 from jaxspec.models.weights import Buffer

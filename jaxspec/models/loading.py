@@ -14,8 +14,9 @@ from jax.typing import DTypeLike
 from jaxspec.dispatch import Implementation
 from jaxspec.fp8 import formats
 from jaxspec.models import memory
-from jaxspec.models.checkpoint import Checkpoint, Source, Tensors
-from jaxspec.models.config_keys import model_type_of
+from jaxspec.models.checkpoints.checkpoint import Checkpoint, Source, Tensors
+from jaxspec.models.checkpoints.config_keys import model_type_of
+from jaxspec.models.checkpoints.storage import Quantization
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
 from jaxspec.models.deepseek.v4.model import DeepseekV4
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config
@@ -25,7 +26,6 @@ from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.model import Llama
 from jaxspec.models.qwen.config import Qwen35Config
 from jaxspec.models.qwen.model import Qwen35
-from jaxspec.models.storage import Quantization
 from jaxspec.models.weights import filled, shapes_of, split_off_mtp
 from jaxspec.utils import checks, meshes
 

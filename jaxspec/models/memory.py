@@ -10,14 +10,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized
-from jaxspec.decoding.engine import bytes_of
 from jaxspec.fp8 import formats
 from jaxspec.models import sharding
-from jaxspec.models.checkpoint import CheckpointError
-from jaxspec.models.storage import Quantization
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.storage import Quantization
 from jaxspec.models.weights import may_stay_quantized, named_variables
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.utils import devices, meshes
+from jaxspec.utils.devices import bytes_of
 
 # Published FP8 checkpoints leave these matrices in bfloat16.
 _PUBLISHED_WIDE = re.compile("weights_proj|compressor|eh_proj")

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxspec.models.checkpoint import CheckpointError
-from jaxspec.models.config_keys import POSITIVE, SIZE, TEXT, Json, read, section
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.config_keys import POSITIVE, SIZE, TEXT, Json, read, section
 from jaxspec.ops import norm
 from jaxspec.ops.attention import kv_cache
 

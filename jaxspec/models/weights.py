@@ -17,9 +17,10 @@ from jax.typing import DTypeLike
 
 from jaxspec.core.quantized import Quantized, dequantized, is_fp4, is_quantized
 from jaxspec.fp8 import formats
-from jaxspec.models import sharding, storage
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import COUNT, SIZE, Json, read
+from jaxspec.models import sharding
+from jaxspec.models.checkpoints import storage
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import COUNT, SIZE, Json, read
 from jaxspec.utils import meshes
 from jaxspec.utils.prefetch import prefetched
 

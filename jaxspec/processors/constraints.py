@@ -12,12 +12,12 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING, take
-from jaxspec.decoding.inputs import round_up
 from jaxspec.decoding.processing import Table
 from jaxspec.processors import automata, schemas
 from jaxspec.processors.automata import DEAD, START
 from jaxspec.processors.biases import is_stop
 from jaxspec.protocols import Context, Processor
+from jaxspec.utils.chunks import round_up
 
 # Tables are padded, so that most constraints share their compiled programs.
 _SMALLEST_TABLE = 256

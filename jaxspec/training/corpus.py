@@ -12,13 +12,13 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from tqdm import tqdm
 
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.drafters import NoDrafter
-from jaxspec.decoding.inputs import Prompt, make_job
+from jaxspec.decoding.lengths import NoDrafter
 from jaxspec.decoding.limits import check_prompt
-from jaxspec.decoding.loop import Loop
 from jaxspec.decoding.prefill import read
-from jaxspec.decoding.request import Request
 from jaxspec.decoding.state import Finish
+from jaxspec.engine.engine import Loop
+from jaxspec.engine.inputs import Prompt, make_job
+from jaxspec.engine.request import Request
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.utils import checks
 from jaxspec.utils.training_defaults import LENGTH

@@ -18,7 +18,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
-from jaxspec.decoding.inputs import Prompt
+from jaxspec.engine.inputs import Prompt
 from jaxspec.models.deepseek.v4.attention import DeepseekAttention
 from jaxspec.models.deepseek.v32.attention import LatentAttention
 from jaxspec.models.heads.base import Head

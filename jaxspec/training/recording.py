@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 from jaxtyping import PRNGKeyArray
 
-from jaxspec.decoding.inputs import Prompt
 from jaxspec.decoding.limits import check_prompt
+from jaxspec.engine.inputs import Prompt
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.training.checkpoints import Checkpoints, digest
 from jaxspec.training.corpus import Corpus, record, state_shapes

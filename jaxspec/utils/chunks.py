@@ -52,3 +52,8 @@ def map_chunks[R](function: Callable[[Any], R], rows: Any, size: int) -> R:
 def map_recomputing[R](function: Callable[[Any], R], rows: Any, size: int) -> R:
     """Maps a function of one token. Its gradient computes each chunk again, and keeps nothing."""
     return lax.map(jax.checkpoint(function), rows, batch_size=size)
+
+
+def round_up(size: int) -> int:
+    """To a power of two."""
+    return 1 << max(size - 1, 0).bit_length()

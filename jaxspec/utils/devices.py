@@ -82,3 +82,7 @@ def shared_memory_limit(architecture: str | None) -> int:
 def warp_size(architecture: str) -> int:
     """Threads in a warp, as Triton builds for the chip: 64 on AMD's gfx9, and otherwise 32."""
     return 64 if architecture.startswith("gfx9") else 32
+
+
+def bytes_of(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxspec import models
-from jaxspec.models.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.checkpoint import Checkpoint
 from tests.checkpoints import FIXTURES, copy_of, edit_json, edit_tensors, ill_typed
 
 

@@ -8,7 +8,7 @@ from jaxspec import models
 from jaxspec.__main__ import main
 from jaxspec.core.quantized import is_quantized
 from jaxspec.models import memory
-from jaxspec.models.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.checkpoint import Checkpoint
 from jaxspec.models.loading import describe
 from tests.checkpoints import copy_of, quantize
 from tests.support import slow

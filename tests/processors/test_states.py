@@ -19,8 +19,8 @@ from jaxspec import (
     processors,
     testing,
 )
-from jaxspec.decoding.engine import Engine
 from jaxspec.decoding.processing import Cursor
+from jaxspec.engine.runner import Runner
 from jaxspec.processors import Context
 from jaxspec.utils.closures import convert
 from tests.support import assert_distributed, expected_probs, slow
@@ -90,11 +90,11 @@ def test_a_sequence_that_is_set_aside_gets_its_state_back(monkeypatch):
     def only_the_sum(logits, context):
         return jnp.where(processor(logits, context) > -jnp.inf, -jnp.inf, 0)
 
-    def seat(self, admissions, lanes, seat=Engine.seat):
+    def seat(self, admissions, lanes, seat=Runner.seat):
         replayed.extend(len(each.request.output) for each in admissions)
         seat(self, admissions, lanes)
 
-    monkeypatch.setattr(Engine, "seat", seat)
+    monkeypatch.setattr(Runner, "seat", seat)
     page = 64 * sum(x[0, 0].nbytes for x in jax.tree.leaves(target.init_cache(1)))
     forced = processors.stateful(
         processor.init, lambda total, token: total + token + 1, only_the_sum

@@ -13,12 +13,12 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.draft_trees import Prediction
-from jaxspec.decoding.drafters import StepwiseDrafter
 from jaxspec.decoding.limits import check_rollback
 from jaxspec.dispatch import Implementation
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import Json
+from jaxspec.drafters.growing import Prediction
+from jaxspec.drafters.stepwise import StepwiseDrafter
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import Json
 from jaxspec.models.heads.targets import check_embeddings
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear

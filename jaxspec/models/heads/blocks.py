@@ -9,9 +9,9 @@ from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.draft_trees import Prediction
-from jaxspec.decoding.drafters import StepwiseDrafter
 from jaxspec.dispatch import Implementation
+from jaxspec.drafters.growing import Prediction
+from jaxspec.drafters.stepwise import StepwiseDrafter
 from jaxspec.models.heads.base import Head
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.ops.embeddings import Embeddings

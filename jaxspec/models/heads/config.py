@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from jaxspec.models.checkpoint import Tensors
-from jaxspec.models.config_keys import SIZE, Json, per_layer, read, section
+from jaxspec.models.checkpoints.checkpoint import Tensors
+from jaxspec.models.checkpoints.config_keys import SIZE, Json, per_layer, read, section
 from jaxspec.models.llama.config import LAYER_TYPES, SLIDING, LlamaConfig
 
 

@@ -13,8 +13,8 @@ from jaxtyping import Float, Int
 
 from jaxspec.core.rows import Rows
 from jaxspec.dispatch import Implementation
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import COUNT, SIZE, Json, check_options, list_of, read
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import COUNT, SIZE, Json, check_options, list_of, read
 from jaxspec.models.deepseek.v4 import tensor_names
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
 from jaxspec.models.deepseek.v4.hyper_connections import Merge

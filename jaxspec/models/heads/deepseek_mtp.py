@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxspec.dispatch import Implementation
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import COUNT, Json, read
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import COUNT, Json, read
 from jaxspec.models.deepseek.v4 import tensor_names
 from jaxspec.models.deepseek.v4.attention import AttentionCache
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config, read_ratios

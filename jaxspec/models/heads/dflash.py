@@ -11,8 +11,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
-from jaxspec.models.checkpoint import Tensors
-from jaxspec.models.config_keys import Json, architectures_of
+from jaxspec.models.checkpoints.checkpoint import Tensors
+from jaxspec.models.checkpoints.config_keys import Json, architectures_of
 from jaxspec.models.heads import eagle3
 from jaxspec.models.heads.blocks import Block, BlockHead
 from jaxspec.models.heads.config import read_draft_vocab

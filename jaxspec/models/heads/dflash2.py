@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.checkpoint import CheckpointError
-from jaxspec.models.config_keys import EPSILON, POSITIVE, SIZE, Json, Kind
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.config_keys import EPSILON, POSITIVE, SIZE, Json, Kind
 from jaxspec.models.heads.blocks import Link
 from jaxspec.models.heads.dflash import DFlash
 from jaxspec.models.heads.dflash_config import DFlashConfig

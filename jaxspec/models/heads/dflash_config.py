@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, ClassVar, Self
 
-from jaxspec.models.checkpoint import CheckpointError
-from jaxspec.models.config_keys import (
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.config_keys import (
     COUNT,
     FLAG,
     SIZE,

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Int
 
-from jaxspec.models.config_keys import COUNT, FLAG, Json, Kind, one_of
+from jaxspec.models.checkpoints.config_keys import COUNT, FLAG, Json, Kind, one_of
 from jaxspec.models.heads.dflash import DFlash
 from jaxspec.models.heads.dflash_config import DFlashConfig
 from jaxspec.models.heads.markov import MARKOV_TYPES, ConfidenceHead, MarkovHead, MarkovLinked

@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import (
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import (
     FLAG,
     SIZE,
     Json,

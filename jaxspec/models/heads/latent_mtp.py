@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 from jaxspec.core.extent import Span
 from jaxspec.core.indexing import PADDING
 from jaxspec.dispatch import Implementation, prefer
-from jaxspec.models.checkpoint import Tensors
-from jaxspec.models.config_keys import Json
+from jaxspec.models.checkpoints.checkpoint import Tensors
+from jaxspec.models.checkpoints.config_keys import Json
 from jaxspec.models.deepseek.latent_cache import LatentCache
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config
 from jaxspec.models.deepseek.v32.model import INDEXER_NAMES, DeepseekV32, Layer, Stream

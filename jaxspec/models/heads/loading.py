@@ -10,9 +10,9 @@ from typing import Any
 
 import safetensors.numpy
 
-from jaxspec.decoding.drafters import ModelDrafter
-from jaxspec.models.checkpoint import Checkpoint, CheckpointError, Source
-from jaxspec.models.config_keys import check_options, describe_architecture
+from jaxspec.drafters.stepwise import ModelDrafter
+from jaxspec.models.checkpoints.checkpoint import Checkpoint, CheckpointError, Source
+from jaxspec.models.checkpoints.config_keys import check_options, describe_architecture
 from jaxspec.models.heads.base import Head
 from jaxspec.models.heads.deepseek_dspark import DeepseekDSpark
 from jaxspec.models.heads.deepseek_mtp import DeepseekMTP

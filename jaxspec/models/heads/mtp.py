@@ -11,8 +11,9 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import COUNT, TEXT, Json, check_options, read
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import COUNT, TEXT, Json, check_options, read
+from jaxspec.models.checkpoints.storage import unstack_experts
 from jaxspec.models.heads.base import StepwiseHead
 from jaxspec.models.heads.targets import llama_config
 from jaxspec.models.language_model import LanguageModel
@@ -20,7 +21,6 @@ from jaxspec.models.layers import Linear, norm
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.layers import Layer, Layout
 from jaxspec.models.sharding import Splittable, on_shards
-from jaxspec.models.storage import unstack_experts
 from jaxspec.models.weights import shapes_of, split_off_mtp, tensors_of
 from jaxspec.protocols import Branches
 

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import ClassVar
 
-from jaxspec.models import config_keys
-from jaxspec.models.checkpoint import CheckpointError
-from jaxspec.models.config_keys import POSITIVE, SIZE, Json, per_layer, read, section
+from jaxspec.models.checkpoints import config_keys
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.config_keys import POSITIVE, SIZE, Json, per_layer, read, section
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.utils import checks
 

@@ -9,13 +9,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Int
 
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import COUNT, TEXT, Json, check_options, read
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import COUNT, TEXT, Json, check_options, read
+from jaxspec.models.checkpoints.storage import unstack_experts
 from jaxspec.models.heads.mtp import MTP
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.qwen.config import Qwen35Config
 from jaxspec.models.qwen.layers import Layer, Norm
-from jaxspec.models.storage import unstack_experts
 from jaxspec.models.weights import shapes_of, tensors_of
 
 # The checkpoints' prefixes, and ours.

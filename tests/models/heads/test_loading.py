@@ -13,7 +13,7 @@ import safetensors.numpy
 from flax import nnx
 
 from jaxspec import Sampling, init, models
-from jaxspec.models.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.checkpoint import Checkpoint
 from jaxspec.models.heads import loading
 from tests.checkpoints import FIXTURES, copy_of, edit_json, edit_tensors, ill_typed
 

@@ -17,7 +17,7 @@ from jaxspec import (
     models,
     testing,
 )
-from jaxspec.models.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.checkpoint import Checkpoint
 from tests.checkpoints import FIXTURES, copy_of, ill_typed, with_mtp
 from tests.support import each_kernel
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec.fp8 import formats
-from jaxspec.models import config_keys
-from jaxspec.models.checkpoint import CheckpointError
-from jaxspec.models.config_keys import (
+from jaxspec.models.checkpoints import config_keys
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.config_keys import (
     COUNT,
     EPSILON,
     FLAG,

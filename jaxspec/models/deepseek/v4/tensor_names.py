@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from jaxspec.models.storage import unstack_experts
+from jaxspec.models.checkpoints.storage import unstack_experts
 
 # Theirs, and ours. Where two of theirs share one of ours, the later is written.
 _PARTS = {

@@ -12,24 +12,25 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from jaxspec.core.indexing import PADDING
-from jaxspec.decoding import programs
-from jaxspec.decoding.compilation import Compiler
-from jaxspec.decoding.inputs import Job, pad_rows
 from jaxspec.decoding.processing import has_state
-from jaxspec.decoding.programs import Caches, Plan, Pools, Shared
-from jaxspec.decoding.request import Request
-from jaxspec.decoding.scheduler import Admission
 from jaxspec.decoding.state import Finish, State
 from jaxspec.dispatch import prefer
+from jaxspec.engine import programs
+from jaxspec.engine.compilation import Compiler
+from jaxspec.engine.inputs import Job, pad_rows
+from jaxspec.engine.programs import Caches, Plan, Pools, Shared
+from jaxspec.engine.request import Request
+from jaxspec.engine.scheduler import Admission
 from jaxspec.ops.attention.paged_cache import count_pages, is_paged
 from jaxspec.utils import devices, meshes
 from jaxspec.utils.closures import Converted, convert
+from jaxspec.utils.devices import bytes_of
 
 _CATCH_UP_CHUNK = 16
 _FOR_PROMPTS = programs.begin, programs.prefill, programs.restore, programs.copy_page
 
 
-class Engine:
+class Runner:
     """Every array has a leading axis over the groups of devices, or over their slots or pages.
 
     Attributes:
@@ -304,10 +305,6 @@ class Engine:
         """A page of latents has no axis for heads, and every device holds all of it."""
         mesh = self.plan.mesh
         return mesh is not None and page.ndim == 3 and not page.shape[1] % mesh.shape[meshes.MODEL]
-
-
-def bytes_of(arrays: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def _placed(leaves: list[Any], mesh: Mesh | None) -> list[Array]:

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxspec.decoding.engine import Engine
-from jaxspec.decoding.inputs import Job
 from jaxspec.decoding.limits import fitting_capacity
-from jaxspec.decoding.pages import Prefix
-from jaxspec.decoding.programs import Pools, count_pages_in
-from jaxspec.decoding.scheduler import Scheduler
+from jaxspec.engine.inputs import Job
+from jaxspec.engine.pages import Prefix
+from jaxspec.engine.programs import Pools, count_pages_in
+from jaxspec.engine.runner import Runner
+from jaxspec.engine.scheduler import Scheduler
 from jaxspec.utils import checks
 
 
@@ -43,7 +43,7 @@ class PromptCache:
     def __len__(self) -> int:
         return sum(map(len, self._prefixes))
 
-    def capacity_for(self, job: Job, engine: Engine) -> int:
+    def capacity_for(self, job: Job, engine: Runner) -> int:
         """Caches that are not paged are reused only at their own capacity, so it seldom changes."""
         longest = max(request.max_length for request in job.requests)
         if self._is_for(engine) and self._plan.capacity >= longest:
@@ -51,7 +51,7 @@ class PromptCache:
         return fitting_capacity(job.target, 2 * job.capacity)
 
     @contextlib.contextmanager
-    def lent(self, engine: Engine, schedulers: list[Scheduler]) -> Iterator[None]:
+    def lent(self, engine: Runner, schedulers: list[Scheduler]) -> Iterator[None]:
         """Hands over what suits this call. The cache is empty meanwhile, as pools are donated."""
         most = schedulers[0].rules.max_pages * engine.num_groups
         fits = count_pages_in(self.pools) <= most
@@ -68,7 +68,7 @@ class PromptCache:
             if is_whole and not any(pool.is_deleted() for pool in jax.tree.leaves(engine.pools)):
                 self._keep(engine, schedulers)
 
-    def _keep(self, engine: Engine, schedulers: list[Scheduler]) -> None:
+    def _keep(self, engine: Runner, schedulers: list[Scheduler]) -> None:
         self.pools, self._plan, self._slot_shapes = engine.pools, engine.plan, engine.slot_shapes
         self._prefixes = [scheduler.prefixes for scheduler in schedulers]
         # The weights are not kept alive. NumPy's can change in place, so they are copied.
@@ -77,7 +77,7 @@ class PromptCache:
             for leaf in engine.leaves
         ]
 
-    def _is_for(self, engine: Engine) -> bool:
+    def _is_for(self, engine: Runner) -> bool:
         old, new = self._plan, engine.plan
         same_kind = old is not None and (old.structure, old.mesh) == (new.structure, new.mesh)
         return same_kind and all(map(_is_same, self._weights, engine.leaves))

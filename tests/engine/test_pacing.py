@@ -19,7 +19,7 @@ from jaxspec import (
     models,
 )
 from jaxspec.decoding.lengths import lengths_for
-from jaxspec.decoding.pacing import Pacer
+from jaxspec.engine.pacing import Pacer
 from tests.checkpoints import FIXTURES
 from tests.support import slow
 from tests.toy import Trigram

@@ -10,8 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized, is_quantized, scales_shape
-from jaxspec.models.checkpoint import CheckpointError, Tensors
-from jaxspec.models.config_keys import SIZE, Json, check_options, list_of, one_of, read, section
+from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.config_keys import (
+    SIZE,
+    Json,
+    check_options,
+    list_of,
+    one_of,
+    read,
+    section,
+)
 
 _FIXED = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
 # What each stack is made of, under DeepSeek-V4's names and under transformers'.

@@ -1,7 +1,7 @@
-"""Drafts from the sequence's own text and from finished ones.
+"""Drafts by looking the text's ending up: in the text itself, and in finished ones.
 
-The idea is that of SuffixDecoding (Oliaro et al., 2024). A hash table of fixed size takes the place
-of its suffix tree, so that the search runs on the device.
+The second is the idea of SuffixDecoding (Oliaro et al., 2024). A hash table of fixed size takes the
+place of its suffix tree, so that the search runs on the device.
 """
 
 import dataclasses
@@ -15,7 +15,6 @@ from jaxtyping import Int, PRNGKeyArray
 
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.drafters import look_back
 from jaxspec.decoding.lengths import check_num_drafts
 from jaxspec.dispatch import Implementation
 from jaxspec.protocols import Draft
@@ -28,6 +27,62 @@ _LONGEST_MATCH = 32
 _HASHED = 1, 2, 4, 16
 _TEXTS_PER_BUCKET = 8
 _MULTIPLIERS = np.cumprod(np.full(_HASHED[-1], 0x9E3779B1, np.uint32), dtype=np.uint32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class NGramDrafter:
+    """Finds the text's ending earlier in the text, and drafts what followed it there.
+
+    The longest match wins, then the latest. With no match there are no drafts.
+
+    Attributes:
+        num_drafts: Tokens to draft each step, or "auto".
+        min_ngram: The shortest ending that counts as a match.
+        max_ngram: The longest ending that is compared.
+
+    Examples:
+        >>> text = jnp.array([7, 8, 9, 5, 7, 8, -1, -1])
+        >>> draft, _ = NGramDrafter(3).propose(None, (), text, 6, Sampling())
+        >>> draft.tokens
+        Array([9, 5, 7], dtype=int32)
+    """
+
+    num_drafts: Any = dataclasses.field(default=4, metadata=_STATIC)
+    _: dataclasses.KW_ONLY
+    min_ngram: int = dataclasses.field(default=1, metadata=_STATIC)
+    max_ngram: int = dataclasses.field(default=4, metadata=_STATIC)
+
+    def __post_init__(self) -> None:
+        check_num_drafts(self.num_drafts)
+        checks.count("max_ngram", self.max_ngram, checks.count("min_ngram", self.min_ngram, 1))
+
+    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> tuple[()]:
+        return ()
+
+    def propose(
+        self,
+        key: PRNGKeyArray,
+        state: tuple[()],
+        tokens: Int[Array, " capacity"],
+        length: Int[Array, ""],
+        sampling: Sampling,
+        implementation: Implementation | None = None,
+    ) -> tuple[Draft, tuple[()]]:
+        matched, following = look_back(tokens, length, self.max_ngram, self.num_drafts)
+        return Draft(jnp.where(matched >= self.min_ngram, following, PADDING)), state
+
+
+def look_back(
+    tokens: Int[Array, " capacity"], length: Int[Array, ""], longest: int, count: int
+) -> tuple[Int[Array, ""], Int[Array, " count"]]:
+    """The length of the text's longest ending that came earlier, and what last followed it."""
+    ends, back = jnp.arange(len(tokens))[None], 1 + jnp.arange(longest)[:, None]
+    agrees = (tokens[ends - back] == tokens[length - back]) & (ends >= back) & (ends < length)
+    matched = jnp.min(jnp.where(agrees, longest, back - 1), axis=0)
+    end = jnp.max(jnp.where(matched == jnp.max(matched), ends[0], 0))
+    # Where the earlier text runs into the present, it is taken to repeat.
+    return jnp.max(matched), tokens[end + jnp.arange(count) % jnp.maximum(length - end, 1)]
 
 
 class Store(NamedTuple):

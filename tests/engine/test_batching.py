@@ -25,9 +25,10 @@ from jaxspec import (
     generate,
     models,
 )
-from jaxspec.decoding.engine import Engine, bytes_of
-from jaxspec.decoding.inputs import make_job
-from jaxspec.decoding.scheduler import Scheduler
+from jaxspec.engine.inputs import make_job
+from jaxspec.engine.runner import Runner
+from jaxspec.engine.scheduler import Scheduler
+from jaxspec.utils.devices import bytes_of
 from tests.checkpoints import FIXTURES
 from tests.toy import Ragged, Trigram
 
@@ -178,7 +179,7 @@ def tight_memory(kind, batch_size):
             processor=None,
             stop_tokens=None,
         )
-        engine = Engine(job, {}, None)
+        engine = Runner(job, {}, None)
         assert engine.is_target_paged
         return 7 * bytes_of(engine.page_shapes) + batch_size * engine.slot_bytes
     paged = 1 if kind in ("none", "ngram", "wrapped", "stateful", "adapted") else 2
@@ -289,8 +290,8 @@ def test_the_number_of_prompts_and_new_weights_compile_nothing(caplog):
 
 
 def test_a_long_straggler_moves_to_a_narrower_batch(monkeypatch):
-    widths, advance, target = [], Engine.advance, Trigram.random(0)
-    monkeypatch.setattr(Engine, "advance", lambda *a: widths.append(len(a[1])) or advance(*a))
+    widths, advance, target = [], Runner.advance, Trigram.random(0)
+    monkeypatch.setattr(Runner, "advance", lambda *a: widths.append(len(a[1])) or advance(*a))
     keys, budgets = jax.random.split(KEY, 8), [3, 3, 200, 3, 3, 3, 3, 3]
     results = generate(keys, target, None, [[1]] * 8, max_new_tokens=budgets)
     assert (widths[0], widths[-1]) == (8, 1)

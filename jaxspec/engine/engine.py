@@ -13,16 +13,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxspec.decoding import sizing
-from jaxspec.decoding.engine import Engine, bytes_of
-from jaxspec.decoding.inputs import Job, pad_rows, round_up
-from jaxspec.decoding.pacing import Pacer, pacer_for
-from jaxspec.decoding.programs import MOST_STEPS
-from jaxspec.decoding.prompt_cache import PromptCache
-from jaxspec.decoding.request import Request
-from jaxspec.decoding.scheduler import Scheduler
 from jaxspec.decoding.state import Finish, Info
+from jaxspec.engine import sizing
+from jaxspec.engine.inputs import Job, pad_rows
+from jaxspec.engine.pacing import Pacer, pacer_for
+from jaxspec.engine.programs import MOST_STEPS
+from jaxspec.engine.prompt_cache import PromptCache
+from jaxspec.engine.request import Request
+from jaxspec.engine.runner import Runner
+from jaxspec.engine.scheduler import Scheduler
 from jaxspec.utils import meshes
+from jaxspec.utils.chunks import round_up
+from jaxspec.utils.devices import bytes_of
 
 # Given a request and how much of its output is old. It may end the request.
 OnSteps = Callable[[Request, int], None]
@@ -57,7 +59,7 @@ class Loop:
         self.job, self.seconds, self.num_steps = job, 0.0, 0
         self.cache = prompt_cache
         self._plain_seconds = 0.0
-        self.engine = engine = Engine(
+        self.engine = engine = Runner(
             job, _for_any_length(options) if job.lengths else options, mesh
         )
         if prompt_cache is not None and job.is_rounded and not engine.is_target_paged:

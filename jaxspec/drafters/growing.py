@@ -267,11 +267,6 @@ def grow_tree(
     return Draft(tokens[selected], logits, sampling, vocab, tree, faulty), cache
 
 
-def is_bad_row(logits: Float[Array, "rows vocab"]) -> Bool[Array, " rows"]:
-    """Whether each row holds NaN, +inf or nothing finite."""
-    return ~(jnp.all(logits < math.inf, axis=1) & jnp.any(logits > -math.inf, axis=1))
-
-
 def _largest(weights: Float[Array, " n"], count: int) -> tuple[Array, Array]:
     """Places and values, in falling order; the place of a zero is -1."""
     values, places = lax.top_k(jnp.pad(weights, (0, max(count - len(weights), 0))), count)

@@ -13,7 +13,7 @@ import safetensors.numpy
 from huggingface_hub import errors
 
 from jaxspec import models
-from jaxspec.models.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.checkpoint import Checkpoint
 from tests.checkpoints import FIXTURES, add_tokenizer, copy_of, edit_tensors
 
 COMMIT = "c0ffee" + "0" * 34

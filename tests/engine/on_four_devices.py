@@ -25,8 +25,8 @@ from jaxspec import (
     top_k_indices,
     verify,
 )
-from jaxspec.decoding import programs
-from jaxspec.decoding.engine import Engine
+from jaxspec.engine import programs
+from jaxspec.engine.runner import Runner
 from tests import checkpoints
 from tests.checkpoints import FIXTURES
 from tests.decoding.test_own_rules import leviathan
@@ -80,14 +80,14 @@ def test_generate_gathers_neither_logits_nor_caches(axes):
     if "model" in axes:
         target, small = (models.shard(model, mesh) for model in (target, small))
 
-    call, lowered = Engine.call, {}
+    call, lowered = Runner.call, {}
 
     def spy(engine, program, *arguments, **options):
         lowered[program] = program(engine.plan).lower(programs.Shared(engine.weights), *arguments)
         return call(engine, program, *arguments, **options)
 
     options |= {"mesh": mesh, "implementation": "interpret"}
-    with mock.patch.object(Engine, "call", spy):
+    with mock.patch.object(Runner, "call", spy):
         assert generate(KEY, target, ModelDrafter(small, 2), prompts, **options) == expected
     assert {kind for kind, _ in exchanged(lowered[programs.prefill].compile())} <= {"all-reduce"}
     found = exchanged(lowered[programs.advance].compile())

@@ -10,14 +10,14 @@ from tqdm import tqdm
 
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.verify_methods import Method, Thresholds
-from jaxspec.decoding.inputs import Prompt, make_job
-from jaxspec.decoding.loop import SECONDS_PER_VISIT, Loop
-from jaxspec.decoding.prompt_cache import PromptCache
-from jaxspec.decoding.request import Request
 from jaxspec.decoding.state import Finish
 from jaxspec.decoding.step import Logprobs
-from jaxspec.decoding.stops import Stops
 from jaxspec.dispatch import Implementation
+from jaxspec.engine.engine import SECONDS_PER_VISIT, Loop
+from jaxspec.engine.inputs import Prompt, make_job
+from jaxspec.engine.prompt_cache import PromptCache
+from jaxspec.engine.request import Request
+from jaxspec.engine.stops import Stops
 from jaxspec.protocols import AcceptanceRule, Drafter, Model, Processor
 
 # A sequence runs on past a stop sequence until the host next looks in.

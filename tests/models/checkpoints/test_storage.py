@@ -10,9 +10,9 @@ from flax import nnx
 
 from jaxspec import models
 from jaxspec.core.quantized import Quantized
-from jaxspec.models.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.checkpoint import Checkpoint
+from jaxspec.models.checkpoints.storage import Stack, unstack_experts
 from jaxspec.models.layers import Linear
-from jaxspec.models.storage import Stack, unstack_experts
 from jaxspec.models.weights import filled, named_variables, shapes_of
 from jaxspec.utils.prefetch import prefetched
 from tests.checkpoints import FIXTURES, copy_of, edit_tensors, quantize

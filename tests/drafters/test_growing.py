@@ -16,7 +16,7 @@ from jaxspec import (
     generate,
     init,
 )
-from jaxspec.decoding.draft_trees import Prediction, grow_tree
+from jaxspec.drafters.growing import Prediction, grow_tree
 from tests.support import ROOT
 from tests.toy import Trigram
 

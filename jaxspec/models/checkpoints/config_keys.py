@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxspec.models.checkpoint import CheckpointError
+from jaxspec.models.checkpoints.checkpoint import CheckpointError
 
 Json = dict[str, Any]
 

@@ -14,11 +14,12 @@ from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.decoding.lengths import is_auto, lengths_for, with_length
 from jaxspec.decoding.limits import check_capacity, check_model, check_prompt, fitting_capacity
-from jaxspec.decoding.prompt_processors import alike, converted, is_list
-from jaxspec.decoding.request import Request, Settings
+from jaxspec.engine.processors import alike, converted, is_list
+from jaxspec.engine.request import Request, Settings
 from jaxspec.ops.sampling.api import scalar_sampling
 from jaxspec.protocols import Drafter, Model, Processor
 from jaxspec.utils import checks
+from jaxspec.utils.chunks import round_up
 
 Prompt = Sequence[int] | np.ndarray | Array
 
@@ -118,11 +119,6 @@ def round_prompt(length: int) -> int:
 
 def round_budget(budget: int) -> int:
     return max(round_up(budget), 128)
-
-
-def round_up(size: int) -> int:
-    """To a power of two."""
-    return 1 << max(size - 1, 0).bit_length()
 
 
 def _stop_rows(stop_tokens: Any, target: Model, size: int, single: bool) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The built-in drafters: a small model, n-gram lookup, and none."""
+"""Drafters that predict one token ahead at a time."""
 
 import dataclasses
 from typing import Any
@@ -11,20 +11,12 @@ from jaxtyping import Int, PRNGKeyArray
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
-from jaxspec.decoding.draft_trees import (
-    Advance,
-    Prediction,
-    TreePlan,
-    grow_chain,
-    grow_tree,
-    guided,
-)
 from jaxspec.decoding.lengths import check_num_drafts, is_auto
 from jaxspec.decoding.limits import check_model, check_rollback, check_trees, fitting_capacity
 from jaxspec.decoding.prefill import prefill
 from jaxspec.dispatch import Implementation
-from jaxspec.protocols import Branches, Draft, Drafter, Guide
-from jaxspec.utils import checks
+from jaxspec.drafters.growing import Advance, Prediction, TreePlan, grow_chain, grow_tree, guided
+from jaxspec.protocols import Branches, Draft, Guide
 
 _STATIC = {"static": True}
 
@@ -143,100 +135,3 @@ class ModelDrafter(StepwiseDrafter):
             fits = tree.positions(length - 1)[1:] <= self.model.max_length
             draft = draft._replace(tokens=jnp.where(fits, draft.tokens, PADDING))
         return draft, cache
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class NGramDrafter:
-    """Finds the text's ending earlier in the text, and drafts what followed it there.
-
-    The longest match wins, then the latest. With no match there are no drafts.
-
-    Attributes:
-        num_drafts: Tokens to draft each step, or "auto".
-        min_ngram: The shortest ending that counts as a match.
-        max_ngram: The longest ending that is compared.
-
-    Examples:
-        >>> text = jnp.array([7, 8, 9, 5, 7, 8, -1, -1])
-        >>> draft, _ = NGramDrafter(3).propose(None, (), text, 6, Sampling())
-        >>> draft.tokens
-        Array([9, 5, 7], dtype=int32)
-    """
-
-    num_drafts: Any = dataclasses.field(default=4, metadata=_STATIC)
-    _: dataclasses.KW_ONLY
-    min_ngram: int = dataclasses.field(default=1, metadata=_STATIC)
-    max_ngram: int = dataclasses.field(default=4, metadata=_STATIC)
-
-    def __post_init__(self) -> None:
-        check_num_drafts(self.num_drafts)
-        checks.count("max_ngram", self.max_ngram, checks.count("min_ngram", self.min_ngram, 1))
-
-    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> tuple[()]:
-        return ()
-
-    def propose(
-        self,
-        key: PRNGKeyArray,
-        state: tuple[()],
-        tokens: Int[Array, " capacity"],
-        length: Int[Array, ""],
-        sampling: Sampling,
-        implementation: Implementation | None = None,
-    ) -> tuple[Draft, tuple[()]]:
-        matched, following = look_back(tokens, length, self.max_ngram, self.num_drafts)
-        return Draft(jnp.where(matched >= self.min_ngram, following, PADDING)), state
-
-
-def look_back(
-    tokens: Int[Array, " capacity"], length: Int[Array, ""], longest: int, count: int
-) -> tuple[Int[Array, ""], Int[Array, " count"]]:
-    """The length of the text's longest ending that came earlier, and what last followed it."""
-    ends, back = jnp.arange(len(tokens))[None], 1 + jnp.arange(longest)[:, None]
-    agrees = (tokens[ends - back] == tokens[length - back]) & (ends >= back) & (ends < length)
-    matched = jnp.min(jnp.where(agrees, longest, back - 1), axis=0)
-    end = jnp.max(jnp.where(matched == jnp.max(matched), ends[0], 0))
-    # Where the earlier text runs into the present, it is taken to repeat.
-    return jnp.max(matched), tokens[end + jnp.arange(count) % jnp.maximum(length - end, 1)]
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class NoDrafter:
-    """Plain decoding, one token a step: what `drafter=None` means."""
-
-    def init(self, prompt: Int[Array, " P"], length: Int[Array, ""], capacity: int) -> tuple[()]:
-        return ()
-
-    def propose(
-        self,
-        key: PRNGKeyArray,
-        state: tuple[()],
-        tokens: Int[Array, " capacity"],
-        length: Int[Array, ""],
-        sampling: Sampling,
-        implementation: Implementation | None = None,
-    ) -> tuple[Draft, tuple[()]]:
-        return Draft(jnp.zeros(0, jnp.int32)), state
-
-
-class Resting:
-    """Drafts nothing, and keeps another drafter's state. One that observes goes on doing so."""
-
-    propose = NoDrafter.propose
-
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._drafter, name)
-
-
-def or_no_drafter(drafter: Drafter | None) -> Drafter:
-    if drafter is not None and not hasattr(drafter, "propose"):
-        raise TypeError(
-            f"drafter must have `init` and `propose`; got {type(drafter).__name__}. "
-            "Wrap a model in jaxspec.ModelDrafter."
-        )
-    return NoDrafter() if drafter is None else drafter

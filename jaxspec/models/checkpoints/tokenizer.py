@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxspec.models.checkpoint import Checkpoint, CheckpointError, Source, require
+from jaxspec.models.checkpoints.checkpoint import Checkpoint, CheckpointError, Source, require
 
 _FILES = "config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxspec.decoding.request import Request
-from jaxspec.decoding.sizing import Memory
+from jaxspec.engine.request import Request
+from jaxspec.engine.sizing import Memory
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from jaxspec import NGramDrafter, Sampling, generate, models
 from tests.checkpoints import FIXTURES, with_mtp
-from tests.decoding.on_two_hosts import texts
+from tests.engine.on_two_hosts import texts
 from tests.support import python
 
 
@@ -25,7 +25,7 @@ def test_the_kernels_lower_to_triton_on_a_mesh(implementation):
 @pytest.mark.slow
 def test_on_four_cpu_devices():
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    result = python("-m", "pytest", "--tb=short", "tests/decoding/on_four_devices.py", **devices)
+    result = python("-m", "pytest", "--tb=short", "tests/engine/on_four_devices.py", **devices)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -51,7 +51,7 @@ def test_two_processes_generate_what_one_does(tmp_path):
 
     def host(rank):
         devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-        return python("-m", "tests.decoding.on_two_hosts", str(folder), address, rank, **devices)
+        return python("-m", "tests.engine.on_two_hosts", str(folder), address, rank, **devices)
 
     with ThreadPoolExecutor(2) as pool:
         results, expected = pool.map(host, "01"), texts(folder, None)

@@ -3,7 +3,7 @@ import sys
 import jax
 import pytest
 
-from jaxspec.decoding import compilation
+from jaxspec.engine import compilation
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")

@@ -16,8 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Bool, Int
 
-from jaxspec.decoding.drafters import Resting, or_no_drafter
-from jaxspec.decoding.lengths import with_length
+from jaxspec.decoding.lengths import Resting, or_no_drafter, with_length
 from jaxspec.decoding.prefill import read_chunk
 from jaxspec.decoding.processing import state_after
 from jaxspec.decoding.state import Finish, Info, State

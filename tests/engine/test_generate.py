@@ -15,7 +15,7 @@ from jaxspec import (
     processors,
     sample,
 )
-from jaxspec.decoding.engine import Engine
+from jaxspec.engine.runner import Runner
 from tests.support import assert_distributed
 from tests.toy import Ragged, Trigram
 
@@ -149,8 +149,8 @@ def test_the_progress_bar_fills_when_a_stop_token_ends_the_text(capsys):
 
 
 def test_the_loop_stays_on_the_device(monkeypatch):
-    visits, advance = [], Engine.advance
-    monkeypatch.setattr(Engine, "advance", lambda *a: visits.append(1) or advance(*a))
+    visits, advance = [], Runner.advance
+    monkeypatch.setattr(Runner, "advance", lambda *a: visits.append(1) or advance(*a))
     assert generate(KEY, COUNTER, None, [0], max_new_tokens=100, progress=True).num_steps == 100
     assert len(visits) <= 5
 

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from jaxspec.decoding.engine import Engine, bytes_of
-from jaxspec.decoding.inputs import Job, round_budget, round_prompt, round_up
 from jaxspec.decoding.limits import has_unknown_limit
 from jaxspec.decoding.prefill import CHUNK
-from jaxspec.decoding.prompt_cache import PromptCache
-from jaxspec.decoding.request import Request
-from jaxspec.decoding.scheduler import Rules
+from jaxspec.engine.inputs import Job, round_budget, round_prompt
+from jaxspec.engine.prompt_cache import PromptCache
+from jaxspec.engine.request import Request
+from jaxspec.engine.runner import Runner
+from jaxspec.engine.scheduler import Rules
 from jaxspec.ops.attention.paged_cache import count_pages
 from jaxspec.utils import checks, meshes
+from jaxspec.utils.chunks import round_up
+from jaxspec.utils.devices import bytes_of
 
 _MOST_SLOTS = 256
 # The rest is for activations.
@@ -36,7 +38,7 @@ class Memory(NamedTuple):
 
     @classmethod
     def of(
-        cls, engine: Engine, cache_bytes: int | None, prompt_cache: PromptCache | None
+        cls, engine: Runner, cache_bytes: int | None, prompt_cache: PromptCache | None
     ) -> "Memory":
         """By default, most of what is free, counting the pools that the cache holds already."""
         if cache_bytes is None:
@@ -47,7 +49,7 @@ class Memory(NamedTuple):
         total = checks.count("cache_bytes", cache_bytes, 1)
         return cls(total, bytes_of(engine.page_shapes), engine.slot_bytes, engine.lookahead)
 
-    def num_slots(self, requests: Sequence[Request], batch_size: int | None, engine: Engine) -> int:
+    def num_slots(self, requests: Sequence[Request], batch_size: int | None, engine: Runner) -> int:
         """By default a power of two: enough for all, or what fits halfway through their output."""
         if batch_size is not None:
             return max(checks.count("batch_size", batch_size, 1) // engine.num_groups, 1)
@@ -97,7 +99,7 @@ class Memory(NamedTuple):
 
 
 def rules(
-    job: Job, engine: Engine, memory: Memory, num_slots: int, prompt_cache: PromptCache | None
+    job: Job, engine: Runner, memory: Memory, num_slots: int, prompt_cache: PromptCache | None
 ) -> Rules:
     drafter: Any = job.drafter
     limits = [job.target.max_rollback, drafter.max_rollback if engine.is_incremental else None]
@@ -115,7 +117,7 @@ def rules(
     )
 
 
-def chunk_widths(job: Job, engine: Engine, requests: list[Request | None]) -> list[int]:
+def chunk_widths(job: Job, engine: Runner, requests: list[Request | None]) -> list[int]:
     """The sizes in which these requests' prompts may be read. Each is a compilation."""
     # Attention that is not paged may hold a score for every query and position.
     narrowest, widest = _NARROWEST_CHUNK, _WIDEST_CHUNK if engine.is_target_paged else CHUNK

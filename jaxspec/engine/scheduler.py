@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxspec.decoding.pages import PageAllocator, Prefix
-from jaxspec.decoding.request import Request
+from jaxspec.engine.pages import PageAllocator, Prefix
+from jaxspec.engine.request import Request
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxspec import Finish, Info
-from jaxspec.decoding.pages import Prefix
-from jaxspec.decoding.request import Request
-from jaxspec.decoding.scheduler import Rules, Scheduler
+from jaxspec.engine.pages import Prefix
+from jaxspec.engine.request import Request
+from jaxspec.engine.scheduler import Rules, Scheduler
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 
 

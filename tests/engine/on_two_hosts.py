@@ -28,5 +28,5 @@ if __name__ == "__main__":
     mesh = jax.sharding.Mesh([devices[:2], devices[2:]], ("batch", "model"))
     # Left alone, the hosts would differ on when to look in, and on how many pages there are.
     options = {"stream": lambda *_: None} if rank else {}
-    with mock.patch("jaxspec.decoding.sizing._free_bytes", return_value=2**33 if rank else 2**18):
+    with mock.patch("jaxspec.engine.sizing._free_bytes", return_value=2**33 if rank else 2**18):
         print(json.dumps(texts(folder, mesh, **options)))

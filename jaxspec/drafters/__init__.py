@@ -1,0 +1,1 @@
+"""The built-in drafters, which know models only by the protocols."""

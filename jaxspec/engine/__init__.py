@@ -1,0 +1,1 @@
+"""Batches of sequences: the scheduler, the pools and slots, and `generate`."""

@@ -1,0 +1,1 @@
+"""Reading a checkpoint's files: its config, tensors and tokenizer."""
