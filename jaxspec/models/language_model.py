@@ -10,8 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int
 
+from jaxspec.core.sampling_params import Sampling
 from jaxspec.dispatch import Implementation, prefer
-from jaxspec.models.layers import Linear, norm
+from jaxspec.models.layers import Linear, norm, projection_of, table_of
 from jaxspec.models.sharding import Splittable, on_shards
 from jaxspec.ops.embeddings import Embeddings
 from jaxspec.utils import checks
@@ -64,13 +65,20 @@ class LanguageModel(Splittable):
         return self.config.stop_tokens
 
     @property
+    def sampling(self) -> Sampling | None:
+        """How the checkpoint asks to be sampled, if it does."""
+        return self.config.sampling
+
+    @property
     def dtype(self) -> DTypeLike:
         return self.embed_tokens.embedding.dtype
 
     @property
     def embeddings(self) -> Embeddings:
-        head = None if self.config.tied_embeddings else self.lm_head.weight[...]
-        return Embeddings(self.embed_tokens.embedding[...], head)
+        head = vars(self).get("lm_head")  # a model with tied embeddings may be given one
+        return Embeddings(
+            table_of(self.embed_tokens), None if head is None else projection_of(head)
+        )
 
     def __call__(self, tokens: Int[ArrayLike, " T"] | Sequence[int]) -> Float[Array, "T vocab"]:
         """The logits of the token after each of `tokens`. Traced ids are clamped."""
@@ -114,10 +122,13 @@ class LanguageModel(Splittable):
                 streams.append(self._stream(x))
                 caches.append(layer_cache)
             streams.append(x := self.norm(self._leave(x)))
-            logits = self.embeddings.logits(
-                x[jnp.maximum(num_valid - 1, 0)][None] if last_only else x
-            )
+        logits = self.read_out(x[jnp.maximum(num_valid - 1, 0)][None] if last_only else x)
         return logits, [streams[tap] for tap in taps], tuple(caches)
+
+    def read_out(self, hidden: Float[Array, "T hidden"]) -> Float[Array, "T vocab"]:
+        """The output layer alone, for rows of tap -1."""
+        with prefer(self.implementation):
+            return self.embeddings.logits(hidden)
 
     def first_layers(self, count: int) -> Self:
         """The model without its later layers, for a `ModelDrafter`. It shares the weights."""

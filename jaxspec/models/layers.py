@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jaxspec.models.sharding import Splittable
+from jaxspec.ops.embeddings import Projection
 from jaxspec.ops.linear import project
 from jaxspec.ops.norm import Turns, rms_norm, rotated_norm
 from jaxspec.utils.meshes import MODEL
@@ -108,6 +109,20 @@ def apply_norm(
     if turns is not None:
         return rotated_norm(x[:, None], layer.scale[...], layer.epsilon, turns)[:, 0]
     return rms_norm(lax.collapse(x, 0, -1), layer.scale[...], layer.epsilon).reshape(x.shape)
+
+
+def projection_of(layer: Any) -> Projection:
+    """A plain layer's weight, or else the layer."""
+    return layer.weight.get_value() if _are_plain(layer) else layer
+
+
+def table_of(layer: Any, name: str = "embed_tokens") -> Float[Array, "vocab width"]:
+    if type(layer) is not nnx.Embed:
+        raise TypeError(
+            f"{name} must be an nnx.Embed, since its table is read directly; "
+            f"got a {type(layer).__name__}"
+        )
+    return layer.embedding[...]
 
 
 def _are_plain(*layers: Linear) -> bool:
