@@ -17,6 +17,7 @@ from jaxspec.models import memory
 from jaxspec.models.checkpoints.checkpoint import Checkpoint, Source, Tensors
 from jaxspec.models.checkpoints.config_keys import model_type_of
 from jaxspec.models.checkpoints.storage import Quantization
+from jaxspec.models.checkpoints.tokenizer import end_token
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
 from jaxspec.models.deepseek.v4.model import DeepseekV4
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config
@@ -31,7 +32,7 @@ from jaxspec.utils import checks, meshes
 
 
 class Family(NamedTuple):
-    config: Any  # a dataclass with `architectures` and `from_json`, and perhaps a field `fp8`
+    config: Any  # a `ModelConfig` with `architectures` and `from_json`, and perhaps a field `fp8`
     model: Any  # a `LanguageModel`, built from (config, *, dtype, implementation, rngs)
 
 
@@ -98,7 +99,8 @@ def load_config(source: Source | Checkpoint, *, revision: str | None = None) -> 
     checkpoint = Checkpoint.of(source, revision)
     family = _family_of(checkpoint)
     Quantization.from_json(checkpoint.config)
-    return family.config.from_json(checkpoint.config, checkpoint.generation_config)
+    config = family.config.from_json(checkpoint.config, checkpoint.generation_config)
+    return config.stopping_at(end_token(checkpoint))
 
 
 def describe(

@@ -17,6 +17,13 @@ from tqdm.auto import tqdm
 Source = str | os.PathLike[str]
 Tensors = dict[str, Callable[[], Any]]  # each gives an array, or what stands for one
 
+# Small files, which are fetched together.
+_CONFIGS = (
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
 _PICKLE = "pytorch_model.bin"
 _DTYPES = {
     "F32": np.float32,
@@ -63,11 +70,15 @@ class Checkpoint:
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
-        return _read_json(self._config_folder / "generation_config.json")
+        return self.read_json("generation_config.json")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """An absent file reads as empty."""
+        return _read_json((self._config_folder if name in _CONFIGS else self.fetch(name)) / name)
 
     @functools.cached_property
     def _config_folder(self) -> Path:
-        return self.fetch("config.json", "generation_config.json")
+        return self.fetch(*_CONFIGS)
 
     def tensors(self) -> Tensors:
         """A function to read each tensor, from a single file, from shards or from a pickle."""
@@ -123,7 +134,6 @@ def require(path: Path) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
     try:
         contents = json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:

@@ -36,7 +36,6 @@ EPSILON = Kind("a number, 0 or more", lambda x: type(x) in (int, float) and 0 <=
 FLAG = Kind("true or false", lambda x: isinstance(x, bool))
 TEXT = Kind("a string", lambda x: isinstance(x, str))
 OBJECT = Kind("an object", lambda x: isinstance(x, dict))
-_IDS = Kind("an id or a list of ids", lambda x: COUNT.accepts(x) or list_of(COUNT).accepts(x))
 _REQUIRED = object()
 
 
@@ -89,8 +88,3 @@ def model_type_of(config: Json, supported: dict[str, str]) -> str:
             f"{describe_architecture(config)} is not supported; use one of {choices}"
         )
     return model_type
-
-
-def stop_tokens_of(config: Json, generation: Json) -> tuple[int, ...]:
-    tokens = read(config | generation, "eos_token_id", _IDS, None)
-    return (tokens,) if isinstance(tokens, int) else tuple(tokens or ())

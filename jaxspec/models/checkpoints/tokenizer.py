@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxspec.models.checkpoints.checkpoint import Checkpoint, CheckpointError, Source, require
+from jaxspec.models.checkpoints.config_keys import OBJECT, list_of, read, section
 
 _FILES = "config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -215,6 +216,23 @@ def load_tokenizer(source: Source | Checkpoint, *, revision: str | None = None) 
     if backend.chat_template is None and model_type in _DEEPSEEK:
         return _DeepseekTokenizer(backend, v4=model_type in _DEEPSEEK_V4)
     return Tokenizer(backend)
+
+
+def end_token(checkpoint: Checkpoint) -> int | None:
+    """The id of the tokenizer's `eos_token`, read without the slow import of transformers."""
+    settings = checkpoint.read_json("tokenizer_config.json")
+    if not (added := section(settings, "added_tokens_decoder")):
+        settings |= checkpoint.read_json("special_tokens_map.json")  # as transformers does
+    if (text := _content(settings.get("eos_token"))) is None:
+        return None
+    if text not in map(_content, added.values()):  # transformers 5 saves no ids in the small file
+        tokens = read(checkpoint.read_json("tokenizer.json"), "added_tokens", list_of(OBJECT), [])
+        added = {token["id"]: token for token in tokens}
+    return next((int(id_) for id_, token in added.items() if _content(token) == text), None)
+
+
+def _content(token: Any) -> str | None:
+    return token.get("content") if isinstance(token, dict) else token
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from jaxspec.models.checkpoints.config_keys import (
     read,
     section,
 )
+from jaxspec.models.checkpoints.generation import ModelConfig, read_generation
 from jaxspec.models.experts import ExpertsConfig
 from jaxspec.models.rope import Rope
 
@@ -47,8 +48,8 @@ _EXPERT_SIZES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class LlamaConfig:
+@dataclasses.dataclass(frozen=True, repr=False)
+class LlamaConfig(ModelConfig):
     """Llama 2 and 3 and SmolLM2; with `qkv_bias`, Qwen2; with `qk_norm`, Qwen3.
 
     With `experts` too it is Qwen3-MoE, in which only the `dense_layers` have a plain MLP. Mistral
@@ -129,7 +130,7 @@ class LlamaConfig:
             mlp_bias=read(config, "mlp_bias", FLAG, False) and family in ("llama", "smollm3"),
             qk_norm=family in ("qwen3", "qwen3_moe"),
             tied_embeddings=read(config, "tie_word_embeddings", FLAG, False),
-            stop_tokens=config_keys.stop_tokens_of(config, generation),
+            **read_generation(config, generation),
             nope_layers=nope_layers,
             **_read_window(config, num_layers, max_length, nope_layers),
             **(_read_experts(config) if family == "qwen3_moe" else {}),
@@ -145,6 +146,7 @@ class LlamaConfig:
             norm_epsilon=self.norm_epsilon,
             qk_norm=qk_norm,
             stop_tokens=self.stop_tokens,
+            tokenizer_stops=self.tokenizer_stops,
         )
 
     def window_of(self, layer: int) -> int | None:

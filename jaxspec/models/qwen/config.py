@@ -30,7 +30,7 @@ _LAYER_TYPES = "full_attention", "linear_attention"
 _OWN_ROPE_KEYS = "mrope_section", "mrope_interleaved", "partial_rotary_factor"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Qwen35Config(LlamaConfig):
     """Qwen3's options, and those of the Gated DeltaNet in each of the `linear_layers`.
 

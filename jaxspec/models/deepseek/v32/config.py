@@ -25,6 +25,7 @@ from jaxspec.models.checkpoints.config_keys import (
     read,
     section,
 )
+from jaxspec.models.checkpoints.generation import ModelConfig, read_generation
 from jaxspec.models.deepseek.indexer import IndexerConfig
 from jaxspec.models.experts import ExpertsConfig
 from jaxspec.models.rope import Rope
@@ -74,8 +75,8 @@ _PATTERN = Kind('a string of "F" and "S"', lambda x: isinstance(x, str) and set(
 _V32_EXPERTS = ExpertsConfig(256, 8, 2048, 2048, "sigmoid", True, 2.5, 8, 4)
 
 
-@dataclasses.dataclass(frozen=True)
-class DeepseekV32Config:
+@dataclasses.dataclass(frozen=True, repr=False)
+class DeepseekV32Config(ModelConfig):
     """Shapes and options.
 
     Attributes:
@@ -171,7 +172,7 @@ class DeepseekV32Config:
             **sizes,
             norm_epsilon=read(config, "rms_norm_eps", EPSILON, 1e-5 if is_glm else 1e-6),
             tied_embeddings=read(config, "tie_word_embeddings", FLAG, False),
-            stop_tokens=config_keys.stop_tokens_of(config, generation),
+            **read_generation(config, generation),
             rope=rope,
             mscale_all_dim=mscale_all_dim,
             index_interleaved=read(config, "indexer_rope_interleave", FLAG, is_glm),

@@ -21,6 +21,7 @@ from jaxspec.models.checkpoints.config_keys import (
     read,
     section,
 )
+from jaxspec.models.checkpoints.generation import ModelConfig, read_generation
 from jaxspec.models.deepseek.indexer import IndexerConfig
 from jaxspec.models.experts import ExpertsConfig
 from jaxspec.models.rope import Rope
@@ -90,8 +91,8 @@ _RATIOS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class DeepseekV4Config:
+@dataclasses.dataclass(frozen=True, repr=False)
+class DeepseekV4Config(ModelConfig):
     """Shapes and options.
 
     Attributes:
@@ -184,7 +185,7 @@ class DeepseekV4Config:
         return cls(
             ratios=read_ratios(config, count)[:count],
             hash_layers=_read_hash_layers(config, count),
-            stop_tokens=config_keys.stop_tokens_of(config, generation),
+            **read_generation(config, generation),
             window_rope=window_rope,
             compressed_rope=compressed_rope,
             **given,
