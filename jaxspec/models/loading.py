@@ -16,7 +16,7 @@ from jaxspec.fp8 import formats
 from jaxspec.models import memory
 from jaxspec.models.checkpoints.checkpoint import Checkpoint, Source, Tensors
 from jaxspec.models.checkpoints.config_keys import model_type_of
-from jaxspec.models.checkpoints.storage import Quantization
+from jaxspec.models.checkpoints.storage import Quantization, check_quantization
 from jaxspec.models.checkpoints.tokenizer import end_token
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
 from jaxspec.models.deepseek.v4.model import DeepseekV4
@@ -98,7 +98,7 @@ def load_config(source: Source | Checkpoint, *, revision: str | None = None) -> 
     """Reads and checks a checkpoint's configuration without fetching its weights."""
     checkpoint = Checkpoint.of(source, revision)
     family = _family_of(checkpoint)
-    Quantization.from_json(checkpoint.config)
+    check_quantization(checkpoint)
     config = family.config.from_json(checkpoint.config, checkpoint.generation_config)
     return config.stopping_at(end_token(checkpoint))
 

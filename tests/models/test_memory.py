@@ -10,7 +10,7 @@ from jaxspec.core.quantized import is_quantized
 from jaxspec.models import memory
 from jaxspec.models.checkpoints.checkpoint import Checkpoint
 from jaxspec.models.loading import describe
-from tests.checkpoints import copy_of, quantize
+from tests.checkpoints import copy_of, edit_json, quantize
 from tests.support import slow
 
 
@@ -91,6 +91,36 @@ def test_doctor_counts_an_mtp_head_or_says_why_it_cannot(tmp_path, capsys):
 def test_doctor_names_what_is_wrong(tmp_path, capsys, config, options, message):
     code, _, error = doctor(capsys, copy_of("qwen2", tmp_path / "model", **config), *options)
     assert (code, message in error) == (1, True)
+
+
+def announcing(**settings):
+    return "config.json", {"quantization_config": settings}
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
+        ("quantize_config.json", {"bits": 4}, "quantize_config.json announces"),
+        ("quant_config.json", {"w_bit": 4}, "quant_config.json announces"),
+        ("config.json", {"quantization": {"bits": 4}}, "config.json's quantization"),
+        ("config.json", {"compression_config": {"format": "int-quantized"}}, "int-quantized"),
+        (*announcing(quant_method="fp8", quant_algo="FP8"), "quant_algo='FP8'"),
+        (*announcing(weight_block_size=[8, 8], moe_quant_algo="NVFP4"), "moe_quant_algo='NVFP4'"),
+        (*announcing(load_in_4bit=True), "load_in_4bit"),
+        (*announcing(quant_method="fp8", ignored_layers=[]), "no weight_block_size"),
+        (*announcing(quant_method="fp8", weight_block_size=None), "no weight_block_size"),
+    ],
+)
+def test_doctor_refuses_weights_that_would_not_load(tmp_path, capsys, name, contents, message):
+    edit_json((folder := copy_of("qwen2", tmp_path / "model")) / name, **contents)
+    code, shown, error = doctor(capsys, folder)
+    assert (code, "model" in shown, message in error) == (1, False, True)
+
+
+def test_transformers_fp8_needs_no_block_size(tmp_path, capsys):
+    folder = copy_of("qwen2", tmp_path / "model", quantization_config={"quant_method": "fp8"})
+    assert doctor(capsys, folder)[1]["types"] == "float32, FP8"
 
 
 def test_doctor_needs_a_model_to_size(capsys):

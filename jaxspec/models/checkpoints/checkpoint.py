@@ -17,12 +17,15 @@ from tqdm.auto import tqdm
 Source = str | os.PathLike[str]
 Tensors = dict[str, Callable[[], Any]]  # each gives an array, or what stands for one
 
+# Where ModelOpt, AutoGPTQ and AutoAWQ describe their weights, which `config.json` may not.
+QUANTIZER_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 # Small files, which are fetched together.
 _CONFIGS = (
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
+    *QUANTIZER_FILES,
 )
 _PICKLE = "pytorch_model.bin"
 _DTYPES = {
@@ -114,6 +117,11 @@ class Checkpoint:
             raise CheckpointError(
                 f"cannot get '{self.source}' from the Hugging Face Hub, and no folder has that "
                 f"name: {advice}"
+            ) from error
+        except Exception as error:  # the Hub's HTTP and Xet clients share no error type
+            raise CheckpointError(
+                f"the download of '{self.source}' from the Hugging Face Hub failed ({error}); "
+                "try again, which keeps the files that are complete"
             ) from error
         self.revision = Path(snapshot).name  # the commit, since a branch can move
         return Path(snapshot)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized, is_quantized, scales_shape
-from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.checkpoint import (
+    QUANTIZER_FILES,
+    Checkpoint,
+    CheckpointError,
+    Tensors,
+)
 from jaxspec.models.checkpoints.config_keys import (
     SIZE,
     Json,
@@ -21,7 +27,17 @@ from jaxspec.models.checkpoints.config_keys import (
     section,
 )
 
-_FIXED = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+_FIXED = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    # ModelOpt's, which may stand beside quant_method="fp8".
+    "quant_algo": None,
+    "moe_quant_algo": None,
+    "kv_cache_quant_algo": None,
+}
+_FOREIGN_KEYS = "quantization", "compression_config"  # MLX's, and older compressed-tensors'
+_SUPPORTED = "of the quantised formats, block-scaled FP8 and MXFP4 are supported"
 # What each stack is made of, under DeepSeek-V4's names and under transformers'.
 _STACKS = {
     "gate_up_proj": (("w1", "w3"), ("gate_proj", "up_proj")),
@@ -48,6 +64,22 @@ class Quantization(NamedTuple):
             raise CheckpointError(f"weight_block_size must have two sizes; got {block}")
         experts = read(config | given, "expert_dtype", one_of("fp8", "fp4"), None)
         return cls(bool(given), (block[0], block[1]), bool(given) and experts == "fp4")
+
+
+def check_quantization(checkpoint: Checkpoint) -> None:
+    """Refuses, from the config files alone, weights in a format that would not load."""
+    config = checkpoint.config
+    foreign: Json = {name: checkpoint.read_json(name) for name in QUANTIZER_FILES}
+    foreign |= {f"config.json's {key}": config.get(key) for key in _FOREIGN_KEYS}
+    if Quantization.from_json(config).is_fp8:
+        given = config["quantization_config"]
+        # transformers' FP8 has a default block. vLLM's, known by its `ignored_layers`, has none.
+        has_default = "quant_method" in given and "ignored_layers" not in given
+        if not given.get("weight_block_size", has_default):
+            foreign["quantization_config has no weight_block_size, and"] = given
+    for place, settings in foreign.items():
+        if settings:
+            raise CheckpointError(f"{place} announces {json.dumps(settings):.200}; {_SUPPORTED}")
 
 
 class Stack:
@@ -121,7 +153,7 @@ def _quantized(
     else:
         raise CheckpointError(
             f"tensor {name} has an unsupported format, {codes.dtype} with {scales.dtype} scales; "
-            "of the quantised ones, block-scaled FP8 and MXFP4 are supported"
+            f"{_SUPPORTED}"
         )
     matrix = Quantized(codes, scales, fmt, block, np.dtype(np.float32))
     if codes.ndim < 2 or scales.shape != (expected := scales_shape(matrix.shape, block)):

@@ -66,6 +66,14 @@ def test_a_gated_repository_keeps_the_hubs_advice(monkeypatch, load):
         load("us/model")
 
 
+@pytest.mark.parametrize("load", [models.load, models.load_config, models.load_tokenizer])
+def test_a_download_that_breaks_off_is_named(monkeypatch, load):
+    broken = Exception("peer closed connection")  # httpx's errors are no `OSError`
+    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=broken))
+    with pytest.raises(models.CheckpointError, match=r"us/model.*peer closed.*try again"):
+        load("us/model")
+
+
 @pytest.mark.parametrize("name", ["qwen3", "mtp"])
 def test_the_config_is_read_once(monkeypatch, name):
     target, read_bytes, names = models.load(FIXTURES / "qwen3"), pathlib.Path.read_bytes, []
