@@ -60,6 +60,9 @@ class Rope:
         known = {field.name for field in dataclasses.fields(cls)}
         kinds = {"rope_type": TEXT, "original_max_position_embeddings": SIZE}
         rope = cls(**{k: read(given, k, kinds.get(k, POSITIVE)) for k in given if k in known})
+        if rope.rope_type == "yarn" and "attn_factor" in given:
+            rope = rope._scaled(read(given, "attn_factor", POSITIVE))
+            del given["attn_factor"]
         for name in sorted(given.keys() - known):
             if given[name] not in (None, _FIXED.get(name)):
                 raise CheckpointError(f"the RoPE option {name}={given[name]!r} is not supported")
@@ -71,6 +74,18 @@ class Rope:
                 "put the scaling in rope_parameters"
             )
         return rope
+
+    def _scaled(self, attn_factor: float) -> "Rope":
+        """`attn_factor` multiplies YaRN's default gain, where `attention_factor` replaces it."""
+        gain = attn_factor * dataclasses.replace(self, attention_factor=None).gain
+        if self.attention_factor is None:
+            return dataclasses.replace(self, attention_factor=gain)
+        if attn_factor != 1 and not math.isclose(gain, self.attention_factor, rel_tol=1e-3):
+            raise CheckpointError(
+                f"the RoPE option attn_factor={attn_factor} gives a gain of {gain:.4f}, and "
+                f"attention_factor is {self.attention_factor}; remove one of them"
+            )
+        return self
 
     def to_json(self) -> Json:
         names = "rope_type", "rope_theta", *_KINDS[self.rope_type]

@@ -140,6 +140,24 @@ def test_deepseek_v32_options_that_change_the_result_are_refused(tmp_path, confi
         models.load_config(copy_of("deepseek_v32", tmp_path / "model", **config))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"output_gate_type": "sigmoid"},
+        {"linear_allow_neg_eigval": True},
+        {"layer_scale": True},
+        {"qkv_bias": True},
+    ],
+)
+def test_qwen35_options_that_only_vllm_reads_are_refused(tmp_path, config):
+    harmless = dict.fromkeys(config, False) | {"output_gate_type": "swish"}
+    folder = copy_of("qwen3_5", tmp_path / "model", **harmless)
+    assert models.load_config(folder) == models.load_config(FIXTURES / "qwen3_5")
+    edit_json(folder / "config.json", **config)
+    with pytest.raises(models.CheckpointError, match=next(iter(config))):
+        models.load_config(folder)
+
+
 def test_deepseek_v4_ropes_fall_back_on_the_top_level_theta(tmp_path):
     config = {"rope_parameters": {"main": {}, "compress": {"rope_theta": 9}}, "rope_theta": 7}
     loaded = models.load_config(copy_of("deepseek_v4", tmp_path / "model", **config))

@@ -26,3 +26,18 @@ def test_scaling_added_beside_the_parameters_cannot_drop_their_theta():
     with pytest.raises(CheckpointError, match="lose its rope_theta"):
         Rope.from_config(config, 128)
     assert Rope.from_config(config | {"rope_theta": 1e6}, 128) == Rope(1e6, "linear", 2, 128)
+
+
+def test_attn_factor_multiplies_yarns_gain():
+    def rope(**options):
+        return Rope.from_config({"rope_scaling": {"type": "yarn", "factor": 4} | options}, 128)
+
+    undoing = 0.8782488562869419  # DeepSeek-R1-0528-Qwen3-8B's, which is 1 / (1 + 0.1 ln 4)
+    assert rope(attn_factor=undoing).gain == pytest.approx(1)
+    assert rope(attn_factor=undoing, attention_factor=1).gain == 1
+    assert rope(attn_factor=1, attention_factor=3).gain == 3
+    doubled = rope(attn_factor=2)
+    assert doubled.gain == pytest.approx(2 / undoing)
+    assert Rope.from_config({"rope_parameters": doubled.to_json()}, 128) == doubled
+    with pytest.raises(CheckpointError, match=r"attn_factor=2 .* attention_factor is 1"):
+        rope(attn_factor=2, attention_factor=1)

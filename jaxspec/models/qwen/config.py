@@ -5,10 +5,19 @@ from typing import ClassVar
 
 from jaxspec.models.checkpoints import config_keys
 from jaxspec.models.checkpoints.checkpoint import CheckpointError
-from jaxspec.models.checkpoints.config_keys import POSITIVE, SIZE, Json, per_layer, read, section
+from jaxspec.models.checkpoints.config_keys import (
+    POSITIVE,
+    SIZE,
+    Json,
+    one_of,
+    per_layer,
+    read,
+    section,
+)
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.utils import checks
 
+# Options that change the result in transformers or an engine, with the one value implemented.
 _FIXED = {
     "attn_output_gate": True,
     "norm_topk_prob": True,
@@ -16,6 +25,8 @@ _FIXED = {
     "mlp_only_layers": [],
     "mamba_ssm_dtype": "float32",
     "use_sliding_window": False,
+    "layer_scale": False,
+    "linear_allow_neg_eigval": False,
 }
 # Ours, and their names in `config.json`.
 _NAMES = {
@@ -78,7 +89,9 @@ class Qwen35Config(LlamaConfig):
     @classmethod
     def from_json(cls, config: Json, generation: Json) -> "Qwen35Config":
         has_experts = "moe" in config_keys.model_type_of(config, cls.architectures)
-        config_keys.check_options(config, _FIXED)
+        # vLLM reads `qkv_bias`, where transformers reads `attention_bias`.
+        config_keys.check_options(config, _FIXED | {"qkv_bias": bool(config.get("attention_bias"))})
+        read(config, "output_gate_type", one_of("silu", "swish"), None)  # two names for one gate
         rope = section(config, "rope_scaling") or section(config, "rope_parameters")
         as_qwen3 = {"head_dim": 256, "num_key_value_heads": 2 if has_experts else 4} | config
         as_qwen3 |= dict.fromkeys(("architectures", "layer_types", "partial_rotary_factor"))
