@@ -1,4 +1,8 @@
-"""Layers that several models share."""
+"""Layers that several models share.
+
+A user may put any module in a `Linear`'s place, as for LoRA. So models apply their layers through
+the functions here, which read a weight directly only if its layer is plain.
+"""
 
 import functools
 import math
@@ -8,13 +12,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jaxspec.models.sharding import Splittable
-from jaxspec.ops.embeddings import Projection
+from jaxspec.ops.embeddings import Projection, as_affine
 from jaxspec.ops.linear import project
-from jaxspec.ops.norm import Turns, rms_norm, rotated_norm
+from jaxspec.ops.norm import Turns, rms_norm, rotate_last_pairs, rotated_norm
 from jaxspec.utils.meshes import MODEL
 
 
@@ -26,6 +31,8 @@ def _lecun_normal(key: Array, inputs: int, outputs: int, dtype: DTypeLike) -> Ar
 
 class Linear(nnx.Module):
     """Its weight is [outputs, inputs], as in checkpoints, and may be `Quantized`."""
+
+    sums_its_parts: ClassVar[bool] = True  # so it can run on one device's part of its weight
 
     def __init__(
         self, inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
@@ -87,10 +94,15 @@ def swiglu(gate: Array, up: Array, limit: float) -> Array:
     return jax.nn.silu(gate) * up
 
 
+def apply(layer: Any, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+    """Keeps the model's dtype, which a user's module with wider weights would promote."""
+    return layer(x) if type(layer) is Linear else layer(x).astype(x.dtype)
+
+
 def apply_all(x: Float[Array, "T inputs"], *layers: Linear) -> list[Float[Array, "T _"]]:
     """Applies several layers to one input, in one launch where there is a kernel."""
     if not _are_plain(*layers):
-        return [layer(x) for layer in layers]
+        return [apply(layer, x) for layer in layers]
     return project(x, [layer.weight.get_value() for layer in layers])
 
 
@@ -98,7 +110,7 @@ def add_projection(
     residual: Float[Array, "T outputs"], layer: Linear, x: Float[Array, "T inputs"]
 ) -> Float[Array, "T outputs"]:
     if not _are_plain(layer):
-        return residual + layer(x)
+        return residual + apply(layer, x)
     return project(x, [layer.weight.get_value()], residual=residual)[0]
 
 
@@ -106,6 +118,9 @@ def apply_norm(
     layer: Any, x: Float[Array, "*rows hidden"], turns: Turns | None = None
 ) -> Float[Array, "*rows hidden"]:
     """An `nnx.RMSNorm` in one launch, with `rotate_last_pairs` if there are `turns`."""
+    if not is_rms_norm(layer):
+        y = apply(layer, x)
+        return y if turns is None else rotate_last_pairs(y[:, None], turns)[:, 0]
     if turns is not None:
         return rotated_norm(x[:, None], layer.scale[...], layer.epsilon, turns)[:, 0]
     return rms_norm(lax.collapse(x, 0, -1), layer.scale[...], layer.epsilon).reshape(x.shape)
@@ -114,6 +129,33 @@ def apply_norm(
 def projection_of(layer: Any) -> Projection:
     """A plain layer's weight, or else the layer."""
     return layer.weight.get_value() if _are_plain(layer) else layer
+
+
+def affine_of(
+    layer: Any, name: str, inputs: int, dtype: DTypeLike
+) -> tuple[Float[Array, "outputs inputs"], Float[Array, " outputs"] | None]:
+    """The weight and bias of a layer that is multiplied from both sides, and so is never called."""
+    if not _are_plain(layer):
+        x = jax.ShapeDtypeStruct((1, inputs), dtype)
+        derivative = jax.make_jaxpr(lambda x, dx: jax.jvp(layer, (x,), (dx,))[1])(x, x)
+        if dce_jaxpr(derivative.jaxpr, [True])[1][0]:  # it depends on x
+            raise TypeError(
+                f"{name} is absorbed into other products, so a module in its place must be "
+                f"linear, as LoRA is; this {type(layer).__name__} is not"
+            )
+    return as_affine(projection_of(layer), inputs, dtype)
+
+
+def dtype_of(module: nnx.Module) -> DTypeLike:
+    """What a block computes in. A user's modules in it may have wider weights."""
+    parts = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Linear | nnx.Variable))
+    weights = [part.weight for part in parts if isinstance(part, Linear)] or parts
+    dtypes = (each.dtype for each in weights if jnp.issubdtype(each.dtype, jnp.floating))
+    return min(dtypes, key=lambda dtype: jnp.dtype(dtype).itemsize)
+
+
+def is_rms_norm(layer: Any) -> bool:
+    return type(layer) is nnx.RMSNorm and layer.scale is not None
 
 
 def table_of(layer: Any, name: str = "embed_tokens") -> Float[Array, "vocab width"]:

@@ -111,7 +111,9 @@ def _axes_of(module: nnx.Module, num_shards: int) -> tuple[Axes, bool]:
             part = getattr(block, name, None)
             own = vars(part) if isinstance(part, nnx.Module) else {}
             weight = part if _is_variable(part) else own.get("weight", own.get("embedding"))
-            is_known &= part is None or weight is not None
+            # A subclass or a lookalike would not sum its parts over the devices.
+            is_ours = type(part) is nnx.Embed or "sums_its_parts" in vars(type(part))
+            is_known &= part is None or _is_variable(part) or is_ours
             if weight is not None:
                 axes[id(weight)] = axis
                 if axis == 0 and own.get("bias") is not None:

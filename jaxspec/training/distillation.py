@@ -23,6 +23,7 @@ from jaxspec.models.deepseek.v4.attention import DeepseekAttention
 from jaxspec.models.deepseek.v32.attention import LatentAttention
 from jaxspec.models.heads.base import Head
 from jaxspec.models.language_model import LanguageModel
+from jaxspec.models.layers import Linear
 from jaxspec.models.weights import dequantize
 from jaxspec.training.checkpoints import Checkpoints, digest
 from jaxspec.training.corpus import Corpus
@@ -199,7 +200,7 @@ def _units(head: Head) -> Any:
     their units they all look freshly initialised, so that one learning rate suits them.
     """
     units = jax.tree.map(lambda _: np.float32(1), head)
-    if (projection := head.feature_projection) is not None:
+    if isinstance(projection := head.feature_projection, Linear):
         weight = np.asarray(projection.weight[...], np.float32)
         sizes = np.sqrt(np.mean(weight**2, axis=0, keepdims=True) * weight.shape[1])
         units.feature_projection.weight.set_value(np.where(sizes > 0, sizes, 1))

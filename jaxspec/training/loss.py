@@ -9,10 +9,11 @@ import optax
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from jaxspec.core.quantized import dequantized
 from jaxspec.models.heads.base import Head
 from jaxspec.models.heads.blocks import BlockHead, Link
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.ops.embeddings import Embeddings
+from jaxspec.ops.embeddings import Embeddings, Projection
 from jaxspec.training.corpus import Corpus
 from jaxspec.training.teacher_forcing import teacher_force
 
@@ -21,23 +22,20 @@ _COMMON, _SAMPLED = 2560, 512
 
 
 class DraftVocab(NamedTuple):
-    """The frozen layers around a head. Both output layers have a row for each id it can draft."""
+    """The frozen layers around a head. Its output layer has a row for each of `ids`."""
 
     embeddings: Embeddings
-    target_output: Float[Array, "draft_vocab hidden"]
-    target_bias: Float[Array, " draft_vocab"]
+    target_output: Projection
+    target_bias: Float[Array, " vocab"]
     ids: Int[Array, " draft_vocab"]
 
     @classmethod
     def of(cls, head: Head, target: LanguageModel) -> "DraftVocab":
         """A loaded head may have its own embedding and output layer, and must train with them."""
-        embeddings, ids = head.embeddings(target), head.vocab
-        target_output = target.embeddings.output_weight
         if (bias := getattr(target, "output_bias", None)) is None:
             bias = jnp.zeros(target.vocab_size)
-        if ids is None:
-            return cls(embeddings, target_output, bias, jnp.arange(target.vocab_size))
-        return cls(embeddings, target_output[ids], bias[ids], ids)
+        ids = jnp.arange(target.vocab_size) if head.vocab is None else head.vocab
+        return cls(head.embeddings(target), target.embeddings.output_layer, bias, ids)
 
 
 def sample_rows(
@@ -51,9 +49,9 @@ def distillation_loss(
     key: PRNGKeyArray, head: Head, vocab: DraftVocab, batch: Corpus, rows: Int[Array, " n"]
 ) -> Float[Array, ""]:
     """The mean over the tokens that the target generated."""
-    embeddings, states = as_float32((vocab.embeddings, batch.states))
-    draft_output = embeddings.output_weight[rows].T
-    target_output, bias = as_float32((vocab.target_output[rows].T, vocab.target_bias[rows]))
+    table, states = as_float32((vocab.embeddings.embedding, batch.states))
+    embeddings, ids = vocab.embeddings._replace(embedding=table), vocab.ids[rows]
+    bias = as_float32(vocab.target_bias[ids])
 
     def one_text(key: Array, text: Corpus) -> tuple[Array, Array]:
         features = [jnp.asarray(text.states[tap]) for tap in head.taps]
@@ -61,9 +59,10 @@ def distillation_loss(
         predicted, positions, weights, links = teacher_force(
             key, head, embeddings, tokens, features, generated
         )
-        target_probs = jax.nn.softmax(final.at[positions].get(mode="clip") @ target_output + bias)
+        final = final.at[positions].get(mode="clip")
+        target_probs = jax.nn.softmax(_outputs(vocab.target_output, final, ids) + bias)
         weights *= generated.at[positions].get(mode="fill", fill_value=False)
-        logits = predicted @ draft_output
+        logits = _outputs(embeddings.output_layer, predicted, rows)
         if isinstance(head, BlockHead):
             return _block_loss(head, head.adjust(logits), links, rows, target_probs), weights
         return optax.softmax_cross_entropy(logits, target_probs), weights
@@ -78,7 +77,7 @@ def _block_loss(
 ) -> Float[Array, " rows"]:
     linked = logits
     if links.vector is not None and (successors := head.successors) is not None:
-        linked += links.vector @ as_float32(jnp.asarray(successors)[rows].T)
+        linked += _outputs(successors, links.vector, rows)
     if (count := head.num_candidates) is not None:
         # DFlash 2's selector learns to pick the target's argmax, which is put among the candidates.
         best = jnp.argmax(target_probs, axis=1)
@@ -94,6 +93,12 @@ def _block_loss(
     accepted = jnp.sum(jnp.minimum(jax.nn.softmax(linked), target_probs), axis=1)
     doubt = optax.sigmoid_binary_cross_entropy(links.confidence, jax.lax.stop_gradient(accepted))
     return 0.1 * loss + 0.9 * 2 * (1 - accepted) + doubt
+
+
+def _outputs(layer: Projection, x: Array, rows: Array) -> Float[Array, "T n"]:
+    if callable(layer):
+        return layer(x)[:, rows]
+    return x @ as_float32(jnp.asarray(dequantized(layer))[rows].T)
 
 
 def as_float32[T](arrays: T) -> T:

@@ -29,6 +29,7 @@ class Compressor(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.ratio, self.span = ratio, ratio * (runs := 2 if ratio == SHORT_RUN else 1)
+        self.width = width
         self.kv_proj = Linear(hidden_size, runs * width, False, dtype, rngs)
         self.gate_proj = Linear(hidden_size, runs * width, False, dtype, rngs)
         self.position_bias = nnx.Param(jnp.zeros((ratio, runs * width), jnp.float32))
@@ -59,7 +60,7 @@ class Compressor(nnx.Module):
         """
         values, gates = apply_all(x, self.kv_proj, self.gate_proj)
         tokens = (values, gates), self.position_bias[...], start
-        entries = pool_runs(ring, *tokens, self.kv_norm.num_features)
+        entries = pool_runs(ring, *tokens, self.width)
         # Unless XLA is told that the ring is read before it is written, it copies it twice.
         entries, ring = lax.optimization_barrier((entries, ring))
         numbers = start // self.ratio + jnp.arange(len(entries))

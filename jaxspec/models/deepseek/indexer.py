@@ -20,7 +20,7 @@ from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.rope_hadamard import Convention, IndexRope
 from jaxspec.dispatch import Implementation
 from jaxspec.models.deepseek.compressor import SHORT_RUN, Compressor
-from jaxspec.models.layers import Linear
+from jaxspec.models.layers import Linear, apply, dtype_of
 from jaxspec.models.rope import Rope
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 from jaxspec.ops.sparse.index_cache import IndexCache
@@ -171,7 +171,7 @@ class Indexer(nnx.Module):
             num_pages,
             page_size,
             self.config.head_dim,
-            dtype=dtype if self.config.fp8 else self.q_proj.weight.dtype,
+            dtype=dtype if self.config.fp8 else dtype_of(self),
             hadamard=self.config.fp8,  # it only spreads the rounding error
         )
 
@@ -288,7 +288,7 @@ class Indexer(nnx.Module):
         weights = (
             self.weights_proj(x).astype(jnp.float32) * (config.num_heads * config.head_dim) ** -0.5
         )
-        return self.q_proj(latent).reshape(len(x), config.num_heads, -1), weights
+        return apply(self.q_proj, latent).reshape(len(x), config.num_heads, -1), weights
 
     def _keys(
         self, ring: Array | None, x: Array, start: Array, end: Array
@@ -296,7 +296,8 @@ class Indexer(nnx.Module):
         if ring is not None:
             return self.compressor(ring, x, start, end)
         positions = start + jnp.arange(len(x))
-        return self.k_norm(self.k_proj(x)), jnp.where(positions < end, positions, -1), None
+        keys = self.k_norm(apply(self.k_proj, x))
+        return keys, jnp.where(positions < end, positions, -1), None
 
 
 def _check_fits(start: Any, num_tokens: int, num_valid: Any, capacity: int) -> None:

@@ -21,7 +21,7 @@ from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
 from jaxspec.models.checkpoints.config_keys import Json
 from jaxspec.models.heads.targets import check_embeddings
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear
+from jaxspec.models.layers import Linear, projection_of, table_of
 from jaxspec.models.weights import filled, tensors_of
 from jaxspec.ops.embeddings import Embeddings
 from jaxspec.protocols import Branches, Draft, Drafter, Guide
@@ -94,8 +94,10 @@ class Head(nnx.Module):
     def embeddings(self, target: LanguageModel) -> Embeddings:
         own, borrowed = vars(self), target.embeddings
         if "embed_tokens" in own:
-            borrowed = Embeddings(own["embed_tokens"].embedding[...], borrowed.output_weight)
-        return borrowed._replace(head=own["lm_head"].weight[...]) if "lm_head" in own else borrowed
+            borrowed = Embeddings(table_of(own["embed_tokens"]), borrowed.output_layer)
+        return (
+            borrowed._replace(head=projection_of(own["lm_head"])) if "lm_head" in own else borrowed
+        )
 
     def join(self, features: list[Array]) -> Float[Array, "T inputs"]:
         """What `feature_projection` takes."""

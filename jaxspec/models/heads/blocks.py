@@ -14,8 +14,7 @@ from jaxspec.drafters.growing import Prediction
 from jaxspec.drafters.stepwise import StepwiseDrafter
 from jaxspec.models.heads.base import Head
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.ops.embeddings import Embeddings
-from jaxspec.ops.linear import project
+from jaxspec.ops.embeddings import Embeddings, Projection, through
 from jaxspec.protocols import Draft, Guide
 
 
@@ -43,7 +42,7 @@ class Link(NamedTuple):
     """What a slot learns from the draft before it.
 
     Attributes:
-        vector: Its product with a token's row of `BlockHead.successors` is added to that logit.
+        vector: What `BlockHead.successors` takes.
         confidence: The logit of the chance that the slot's draft is accepted.
         memory: For the next slot.
     """
@@ -64,7 +63,8 @@ class BlockHead(Head):
         raise NotImplementedError
 
     @property
-    def successors(self) -> Float[Array, "draft_vocab rank"] | None:
+    def successors(self) -> Projection | None:
+        """From a link's vector to what is added to each logit."""
         return None
 
     @property
@@ -193,7 +193,7 @@ def _linked(head: BlockHead, logits: Array, vector: Array | None) -> Float[Array
     if vector is None or (successors := head.successors) is None:
         return logits
     if head.num_candidates is None:
-        return logits + project(vector[None], [successors])[0][0]
+        return logits + through(successors, vector[None])[0]
     best, columns = jax.lax.top_k(logits, head.num_candidates)
-    best += project(vector[None], [successors[columns]])[0][0]
+    best += through(successors[columns], vector[None])[0]  # type: ignore[index]
     return jnp.full_like(logits, -jnp.inf).at[columns].set(best)

@@ -24,7 +24,7 @@ from jaxspec.models.heads.deepseek_mtp import check_v4_target, read_head_config
 from jaxspec.models.heads.markov import ConfidenceHead, MarkovHead, MarkovLinked
 from jaxspec.models.heads.mtp import announces_mtp, mtp_tensors
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, norm
+from jaxspec.models.layers import Linear, apply, norm
 from jaxspec.models.sharding import on_shards
 from jaxspec.models.weights import shapes_of, tensors_of
 
@@ -116,7 +116,7 @@ class DeepseekDSpark(MarkovLinked):
         def write(layer: Layer, ring: Rows, *arguments: Any) -> tuple[None, Rows]:
             return None, layer.self_attn.write_context(ring, *arguments)
 
-        arguments = self.main_norm(self.main_proj(self.join(features))), start, num_valid
+        arguments = self.main_norm(apply(self.main_proj, self.join(features))), start, num_valid
         pairs = zip(self.layers, cache, strict=True)
         return tuple(on_shards(write, layer, ring, *arguments)[1] for layer, ring in pairs)
 

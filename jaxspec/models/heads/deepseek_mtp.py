@@ -21,7 +21,7 @@ from jaxspec.models.deepseek.v4.model import DeepseekV4, Layer
 from jaxspec.models.heads.base import Head, StepwiseHead
 from jaxspec.models.heads.mtp import announces_mtp, mtp_tensors
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, apply_norm, norm
+from jaxspec.models.layers import Linear, apply, apply_norm, dtype_of, norm
 from jaxspec.models.sharding import on_shards
 from jaxspec.models.weights import shapes_of, tensors_of
 from jaxspec.protocols import Branches
@@ -75,7 +75,7 @@ class DeepseekMTP(StepwiseHead):
 
     def init_cache(self, capacity: int) -> tuple[AttentionCache, Float[Array, "N hidden"]]:
         shape = self.config.num_streams, self.config.hidden_size
-        return self.layer.self_attn.init_cache(capacity), jnp.zeros(shape, self.e_proj.weight.dtype)
+        return self.layer.self_attn.init_cache(capacity), jnp.zeros(shape, dtype_of(self))
 
     def advance(
         self,
@@ -88,7 +88,7 @@ class DeepseekMTP(StepwiseHead):
     ) -> tuple[Float[Array, "T N hidden"], AttentionCache]:
         def run(head: Self, cache: Any, embedded: Array, states: Array, *span: Any) -> Any:
             embedded, states = apply_norm(head.enorm, embedded), apply_norm(head.hnorm, states)
-            x = head.e_proj(embedded)[:, None] + head.h_proj(states)
+            x = apply(head.e_proj, embedded)[:, None] + apply(head.h_proj, states)
             return head.layer(x, cache, None, *span)
 
         return on_shards(run, self, cache, embedded, states, start, num_valid)

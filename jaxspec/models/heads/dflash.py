@@ -19,7 +19,7 @@ from jaxspec.models.heads.config import read_draft_vocab
 from jaxspec.models.heads.dflash_config import DFlashConfig
 from jaxspec.models.heads.targets import llama_config, takes_llama_layers
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, norm
+from jaxspec.models.layers import Linear, apply, norm
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.layers import Layer, Layout
 from jaxspec.models.weights import Buffer, filled
@@ -99,7 +99,7 @@ class DFlash(BlockHead):
     def write_context(
         self, cache: Cache, features: list[Array], start: Any, num_valid: Any = None
     ) -> Cache:
-        context = self.hidden_norm(self.fc(self.join(features)))
+        context = self.hidden_norm(apply(self.fc, self.join(features)))
         layout = Layout.of(len(context), cache[0].capacity, start, num_valid)
         pairs = zip(self.layers, cache, strict=True)
         return tuple(layer.self_attn.write(context, own, layout) for layer, own in pairs)

@@ -16,7 +16,7 @@ from jaxspec.models.heads.blocks import Link
 from jaxspec.models.heads.dflash import DFlash
 from jaxspec.models.heads.dflash_config import DFlashConfig
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, apply_norm
+from jaxspec.models.layers import Linear, apply, apply_norm
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.layers import Layer, Layout
 from jaxspec.ops.attention.kv_cache import KVCache
@@ -75,7 +75,7 @@ class Convolution(nnx.Module):
     def around(self, sublayer: Any, x: Float[Array, "T hidden"]) -> tuple[Array, Any]:
         """`sublayer` gives its output, and something else."""
         base, size = self.base_kernel[...], self.block_size
-        changes = self.kernel_projection(x).reshape(
+        changes = apply(self.kernel_projection, x).reshape(
             -1, size, *base.shape[:2], x.shape[1] // self.group_size
         )
         kernels = base[None, None] + changes.repeat(self.group_size, axis=4)
@@ -144,7 +144,8 @@ class DFlash2(DFlash):
 
     def link(self, state: Float[Array, " hidden"], previous: Int[Array, ""], memory: Any) -> Link:
         selector = self.candidate_selector
-        return Link(selector.predecessor_codebook[previous] * selector.hidden_projection(state))
+        weights = apply(selector.hidden_projection, state[None])[0]
+        return Link(selector.predecessor_codebook[previous] * weights)
 
     @classmethod
     def _new_options(cls, target: LanguageModel) -> Json:

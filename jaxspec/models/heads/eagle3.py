@@ -27,7 +27,7 @@ from jaxspec.models.heads.base import StepwiseHead
 from jaxspec.models.heads.config import layers_to_json, read_draft_vocab, read_layers
 from jaxspec.models.heads.targets import llama_config, takes_llama_layers
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, norm
+from jaxspec.models.layers import Linear, apply, dtype_of, norm
 from jaxspec.models.llama.config import FIXED, LlamaConfig
 from jaxspec.models.llama.layers import Attention, Layout, feed_forward
 from jaxspec.models.weights import Buffer, filled
@@ -138,13 +138,14 @@ class Eagle3(StepwiseHead):
             self.check_made_for(target, hidden_size=config.layer.hidden_size)
 
     def init_cache(self, capacity: int) -> tuple[KVCache, Float[Array, " hidden"]]:
-        return self.midlayer.self_attn.init_cache(capacity), jnp.zeros_like(self.fc.weight[:, 0])
+        state = jnp.zeros(self.config.layer.hidden_size, dtype_of(self))
+        return self.midlayer.self_attn.init_cache(capacity), state
 
     def project(self, features: list[Array]) -> Float[Array, "T hidden"]:
         if self.config.fc_norm:
             features = [own(x) for own, x in zip(self.fc_norm, features, strict=True)]
         x = jnp.concatenate(features, axis=-1)
-        return self.fc(self.input_norm(x) if self.config.norm_before_fc else x)
+        return apply(self.fc, self.input_norm(x) if self.config.norm_before_fc else x)
 
     def advance(
         self,

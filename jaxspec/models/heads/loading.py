@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
+from flax import nnx
 
 from jaxspec.drafters.stepwise import ModelDrafter
 from jaxspec.models.checkpoints.checkpoint import Checkpoint, CheckpointError, Source
@@ -43,6 +44,7 @@ HEADS: tuple[type[Head], ...] = (
 
 # Written into a saved head's config. A head without the key has version 1.
 _FORMAT = {"jaxspec_format_version": 1}
+_FLAX_LAYERS = nnx.List, nnx.Embed, nnx.RMSNorm, nnx.LayerNorm
 
 
 def head_class(kind: str, target: LanguageModel) -> type[Head]:
@@ -104,6 +106,7 @@ def load_drafter(
 
 def save_head(head: Head, folder: Source) -> None:
     """Writes `config.json` and `model.safetensors`, both or neither, and replaces nothing."""
+    _check_layers_are_ours(head)
     config, tensors = head.export()
     folder = vacant_folder(folder)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
@@ -127,6 +130,16 @@ def vacant_folder(folder: Source) -> Path:
     if taken := [*path.glob("config.json"), *path.glob("*.safetensors")]:
         raise FileExistsError(f"{taken[0]} exists; choose another folder, or remove it")
     return path
+
+
+def _check_layers_are_ours(head: Head) -> None:
+    for path, node in nnx.iter_graph(head):
+        is_ours = type(node) in _FLAX_LAYERS or type(node).__module__.startswith("jaxspec.")
+        if path and isinstance(node, nnx.Module) and not is_ours:
+            raise TypeError(
+                f"a saved head has no place for the {type(node).__name__} at "
+                f"{'.'.join(map(str, path))}; merge it into the layer's weight before saving"
+            )
 
 
 def _move_all(files: list[Path], folder: Path) -> None:

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxspec.models.heads.blocks import BlockHead, Link
-from jaxspec.models.layers import Linear
-from jaxspec.ops.embeddings import Embeddings
+from jaxspec.models.layers import Linear, apply, projection_of, table_of
+from jaxspec.ops.embeddings import Embeddings, Projection
 
 MARKOV_TYPES = "vanilla", "gated", "rnn"
 
@@ -47,21 +47,23 @@ class MarkovHead(nnx.Module):
 
     def __call__(self, state: Array, embedded: Array, memory: Any) -> tuple[Array, Any]:
         if self.kind == "gated":
-            return embedded * jax.nn.sigmoid(self.gate_proj(jnp.append(state, embedded))), None
+            gate = apply(self.gate_proj, jnp.append(state, embedded))
+            return embedded * jax.nn.sigmoid(gate), None
         if self.kind != "rnn":
             return embedded, None
         memory = jnp.zeros_like(embedded) if memory is None else memory
-        gate, new, out = jnp.split(self.joint_proj(jnp.concatenate([memory, embedded, state])), 3)
+        inputs = jnp.concatenate([memory, embedded, state])
+        gate, new, out = jnp.split(apply(self.joint_proj, inputs), 3)
         kept = jax.nn.sigmoid(gate)
         return jnp.tanh(out), kept * memory + (1 - kept) * jnp.tanh(new)
 
 
 class ConfidenceHead(nnx.Module):
     def __init__(self, inputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.proj = Linear(inputs, 1, bias, dtype, rngs)
+        self.inputs, self.proj = inputs, Linear(inputs, 1, bias, dtype, rngs)
 
     def __call__(self, state: Array, embedded: Array | None) -> Float[Array, ""]:
-        with_markov = self.proj.num_inputs > len(state)
+        with_markov = self.inputs > len(state)
         return self.proj(jnp.append(state, embedded) if with_markov else state)[0]  # type: ignore[arg-type]
 
 
@@ -73,13 +75,13 @@ class MarkovLinked(BlockHead):
     confidence_head: ConfidenceHead | None
 
     @property
-    def successors(self) -> Float[Array, "draft_vocab rank"] | None:
-        return None if self.markov_head is None else self.markov_head.markov_w2.weight.get_value()
+    def successors(self) -> Projection | None:
+        return None if self.markov_head is None else projection_of(self.markov_head.markov_w2)
 
     def link(self, state: Float[Array, " hidden"], previous: Int[Array, ""], memory: Any) -> Link:
         vector = embedded = None
         if self.markov_head is not None:
-            embedded = self.markov_head.markov_w1.embedding[previous]
+            embedded = table_of(self.markov_head.markov_w1, "markov_w1")[previous]
             vector, memory = self.markov_head(state, embedded, memory)
         confidence = None if self.confidence_head is None else self.confidence_head(state, embedded)
         return Link(vector, confidence, memory)

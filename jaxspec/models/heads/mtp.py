@@ -17,7 +17,7 @@ from jaxspec.models.checkpoints.storage import unstack_experts
 from jaxspec.models.heads.base import StepwiseHead
 from jaxspec.models.heads.targets import llama_config
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, norm
+from jaxspec.models.layers import Linear, apply, dtype_of, norm
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.layers import Layer, Layout
 from jaxspec.models.sharding import Splittable, on_shards
@@ -91,9 +91,8 @@ class MTP(StepwiseHead, Splittable):
         self.check_made_for(target, **{name: getattr(self.config, name) for name in sizes})
 
     def init_cache(self, capacity: int) -> tuple[Any, Float[Array, " hidden"]]:
-        return self.layer.self_attn.init_cache(capacity), jnp.zeros(
-            self.config.hidden_size, self.eh_proj.weight.dtype
-        )
+        state = jnp.zeros(self.config.hidden_size, dtype_of(self))
+        return self.layer.self_attn.init_cache(capacity), state
 
     def advance(
         self,
@@ -114,7 +113,8 @@ class MTP(StepwiseHead, Splittable):
     def combine(
         self, embedded: Float[Array, "T hidden"], states: Float[Array, "T hidden"]
     ) -> Float[Array, "T hidden"]:
-        return self.eh_proj(jnp.concatenate([self.enorm(embedded), self.hnorm(states)], axis=-1))
+        both = jnp.concatenate([self.enorm(embedded), self.hnorm(states)], axis=-1)
+        return apply(self.eh_proj, both)
 
     @classmethod
     def announced_by(cls, saved: Json) -> bool:

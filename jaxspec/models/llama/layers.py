@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxspec.core.indexing import PADDING
 from jaxspec.models.experts import Experts
-from jaxspec.models.layers import MLP, Linear, add_projection, apply_all, apply_norm, norm
+from jaxspec.models.layers import MLP, Linear, add_projection, apply_all, apply_norm, dtype_of, norm
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.sharding import Splittable
 from jaxspec.ops.attention.api import paged_attention
@@ -82,9 +82,7 @@ class Attention(Splittable):
 
     def init_cache(self, capacity: int) -> KVCache:
         config = self.config
-        return KVCache.empty(
-            capacity, config.num_kv_heads, config.head_dim, self.k_proj.weight.dtype
-        )
+        return KVCache.empty(capacity, config.num_kv_heads, config.head_dim, dtype_of(self))
 
     def write(self, x: Float[Array, "T inputs"], cache: KVCache, layout: Layout) -> KVCache:
         config, (k, v) = self.config, map(self._heads, apply_all(x, self.k_proj, self.v_proj))

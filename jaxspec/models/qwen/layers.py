@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jaxspec.models.experts import Experts
-from jaxspec.models.layers import MLP, Linear, add_projection, apply_all, unit_rms
+from jaxspec.models.layers import MLP, Linear, add_projection, apply, apply_all, unit_rms
 from jaxspec.models.llama.layers import Attention, Layout, feed_forward
 from jaxspec.models.qwen.config import Qwen35Config
 from jaxspec.models.qwen.delta_net import GatedDeltaNet
@@ -70,7 +70,7 @@ class GatedExperts(Experts):
         self.shared_expert_gate = Linear(config.hidden_size, 1, False, dtype, rngs)
 
     def __call__(self, x: Array, residual: Array, tokens: Array | None = None) -> Array:
-        gate = jax.nn.sigmoid(self.shared_expert_gate(x))
+        gate = jax.nn.sigmoid(apply(self.shared_expert_gate, x))
         return super().__call__(x, residual) + gate * self.shared_expert(x, jnp.zeros_like(x))
 
 

@@ -19,7 +19,16 @@ from jaxspec.core.rows import RowFormat
 from jaxspec.models.deepseek.indexer import Indexer
 from jaxspec.models.deepseek.latent_cache import LatentCache, attend
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config
-from jaxspec.models.layers import Linear, add_projection, apply_all, apply_norm, norm
+from jaxspec.models.layers import (
+    Linear,
+    add_projection,
+    affine_of,
+    apply,
+    apply_all,
+    apply_norm,
+    dtype_of,
+    norm,
+)
 from jaxspec.models.sharding import Splittable
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 from jaxspec.ops.linear import precision_for
@@ -58,7 +67,7 @@ class LatentAttention(Splittable):
 
     def init_cache(self, capacity: int) -> LatentCache:
         config, fp8, shape = self.config, self.config.fp8_dtype, (count_pages(capacity), PAGE_SIZE)
-        dtype = self.kv_b_proj.weight.dtype if fp8 is None else fp8
+        dtype = dtype_of(self) if fp8 is None else fp8
         width = config.latent_size + config.rope_dim
         rows = RowFormat(width, config.rope_dim, _CHANNELS_PER_SCALE, dtype).empty(*shape)
         keys = self.indexer.empty_keys(*shape, fp8) if self.has_indexer else None
@@ -85,10 +94,12 @@ class LatentAttention(Splittable):
             slots, keys, _ = self.indexer.select(stored, cache.table, None, x, query_latent, span)
             cache = dataclasses.replace(cache, index_keys=keys)
 
-        q = self.q_b_proj(query_latent).reshape(len(x), -1, config.plain_dim + config.rope_dim)
+        q = apply(self.q_b_proj, query_latent)
+        q = q.reshape(len(x), -1, config.plain_dim + config.rope_dim)
         q = config.rope.rotate_last_pairs(q, positions, config.rope_dim)
         plain, rotary = jnp.split(q, [config.plain_dim], axis=2)
-        matrices = self.kv_b_proj.weight[...].reshape(q.shape[1], -1, config.latent_size)
+        weight, bias = affine_of(self.kv_b_proj, "kv_b_proj", config.latent_size, x.dtype)
+        matrices = weight.reshape(q.shape[1], -1, config.latent_size)
         to_keys, to_values = jnp.split(matrices, [config.plain_dim], axis=1)
         precision = precision_for(x.dtype)
         absorbed = jnp.einsum("thd,hdc->thc", plain, to_keys, precision=precision)
@@ -101,4 +112,6 @@ class LatentAttention(Splittable):
             value_dim=config.latent_size,
         )
         values = jnp.einsum("thc,hdc->thd", mixed, to_values, precision=precision)
+        if bias is not None:  # the keys' part would shift all of a query's scores alike
+            values += bias.reshape(1, q.shape[1], -1)[..., config.plain_dim :]
         return add_projection(residual, self.o_proj, values.reshape(len(x), -1)), slots, cache

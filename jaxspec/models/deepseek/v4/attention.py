@@ -20,7 +20,15 @@ from jaxspec.models.deepseek.compressor import Compressor
 from jaxspec.models.deepseek.indexer import Indexer
 from jaxspec.models.deepseek.latent_cache import LatentCache, attend
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
-from jaxspec.models.layers import Linear, apply_all, apply_norm, norm
+from jaxspec.models.layers import (
+    Linear,
+    apply,
+    apply_all,
+    apply_norm,
+    dtype_of,
+    norm,
+    projection_of,
+)
 from jaxspec.models.sharding import Splittable
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 from jaxspec.ops.linear import precision_for
@@ -144,7 +152,8 @@ class DeepseekAttention(Splittable):
         positions, end, size = start + jnp.arange(len(x)), start + num_valid, len(ring.codes)
         slots = jnp.where((positions < end) & (positions >= end - size), positions % size, PADDING)
         with prefer(self.implementation):
-            rows = apply_norm(self.kv_norm, self.kv_proj(x), self._turns(jnp.asarray(positions)))
+            turns = self._turns(jnp.asarray(positions))
+            rows = apply_norm(self.kv_norm, apply(self.kv_proj, x), turns)
             return write_rows(ring, slots, rows)
 
     def read_blocks(
@@ -183,13 +192,14 @@ class DeepseekAttention(Splittable):
         """The query latent, the queries, and the tokens' own rows."""
         latent, recent = apply_all(x, self.q_a_proj, self.kv_proj)
         latent = apply_norm(self.q_a_norm, latent)
-        q = self.q_b_proj(latent).reshape(len(x), -1, self.config.head_dim)
+        q = apply(self.q_b_proj, latent).reshape(len(x), -1, self.config.head_dim)
         q = rotated_norm(q, None, self.config.norm_epsilon, turns := self._turns(positions))
         return latent, q, apply_norm(self.kv_norm, recent, turns)
 
     def _output(self, mixed: Float[Array, "T H D"], positions: Array) -> Float[Array, "T hidden"]:
         # Rows are values as well as keys, so the output has their rotation to undo.
-        return self.o_b_proj(self._mix_groups(rotate_last_pairs(mixed, self._turns(-positions))))
+        mixed = rotate_last_pairs(mixed, self._turns(-positions))
+        return apply(self.o_b_proj, self._mix_groups(mixed))
 
     def _compress_and_select(
         self, cache: AttentionCache, x: Array, latent: Array, span: Span
@@ -233,12 +243,13 @@ class DeepseekAttention(Splittable):
 
     def _mix_groups(self, heads: Float[Array, "T H D"]) -> Float[Array, "T mixed"]:
         """`o_a_proj` is block-diagonal: each group of heads has its own rows."""
-        count = self.o_a_proj.weight.shape[0] // self.config.output_rank
-        blocks, x = (
-            stacked(self.o_a_proj.weight.get_value(), count),
-            heads.reshape(len(heads), count, -1),
-        )
-        if is_quantized(blocks):
+        config, layer = self.config, projection_of(self.o_a_proj)
+        count = heads.shape[1] * config.output_groups // config.num_heads  # on this device
+        x = heads.reshape(len(heads), count, -1)
+        if callable(layer):  # it gives every group's rows, for each group
+            every = apply(layer, lax.collapse(x, 0, 2)).reshape(len(x), count, count, -1)
+            y = every[:, np.arange(count), np.arange(count)]
+        elif is_quantized(blocks := stacked(layer, count)):
             groups: Any = np.tile(np.arange(count, dtype=np.int32), len(x))  # so that XLA folds it
             y = grouped_matmul(lax.collapse(x, 0, 2), blocks, groups)
         else:
@@ -253,7 +264,7 @@ class DeepseekAttention(Splittable):
     @property
     def row_format(self) -> RowFormat:
         config, fp8 = self.config, self.config.fp8_dtype
-        dtype = self.kv_proj.weight.dtype if fp8 is None else fp8
+        dtype = dtype_of(self) if fp8 is None else fp8
         return RowFormat(config.head_dim, config.rope_dim, _CHANNELS_PER_SCALE, dtype)
 
     @property

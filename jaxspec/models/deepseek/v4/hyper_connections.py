@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config
+from jaxspec.models.layers import is_rms_norm
 from jaxspec.ops import streams
 
 
@@ -43,6 +44,11 @@ class HyperConnection(Merge):
         self, norm: Any, block: Callable[[Array], tuple[Array, T]], x: Float[Array, "T N hidden"]
     ) -> tuple[Float[Array, "T N hidden"], T]:
         """Runs `block` on the merged streams' `norm`, and adds its output to a mixture of them."""
+        if not is_rms_norm(norm):
+            raise TypeError(
+                "DeepSeek-V4's input_layernorm and post_attention_layernorm are fused with its "
+                f"hyper-connections, so each must be an nnx.RMSNorm; got a {type(norm).__name__}"
+            )
         weights, options = self._arguments
         merged, gains, mixture = streams.connect(x, weights, norm.scale[...], options)
         output, extra = block(merged)
