@@ -1,6 +1,8 @@
 """Orbax checkpoints of a run, which only a run with the same settings can resume."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ class Checkpoints:
         keep: How many of the latest to keep; all by default.
 
     Raises:
-        ValueError: If the folder holds a checkpoint with other settings.
+        ValueError: If the folder holds a checkpoint with other settings, or a damaged one.
     """
 
     def __init__(
@@ -30,7 +32,9 @@ class Checkpoints:
             path, options=options, item_handlers=ocp.StandardCheckpointHandler()
         )
         if self.numbers:
-            saved = self._manager.metadata(max(self.numbers)).custom_metadata or {}
+            with self._reading(latest := max(self.numbers)):
+                if not (saved := self._manager.metadata(latest).custom_metadata):
+                    raise ValueError("its settings cannot be read")
             if changed := [name for name, value in settings.items() if saved.get(name) != value]:
                 raise ValueError(
                     f"{folder} holds a run with other settings ({', '.join(changed)}); "
@@ -48,8 +52,19 @@ class Checkpoints:
     def restore[T](self, number: int, like: T) -> T:
         """NumPy arrays, in the structure, shapes and dtypes of `like`."""
         leaves, structure = jax.tree.flatten(jax.device_get(like))
-        arrays = self._manager.restore(number, args=ocp.args.StandardRestore(leaves))
+        with self._reading(number):
+            arrays = self._manager.restore(number, args=ocp.args.StandardRestore(leaves))
         return jax.tree.unflatten(structure, arrays)
+
+    @contextlib.contextmanager
+    def _reading(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, OSError) as error:
+            raise ValueError(
+                f"the checkpoint {self._manager.directory / str(number)} is truncated or damaged "
+                f"({error!s:.100}); remove that folder, and only its work is done again"
+            ) from error
 
 
 def digest(tree: Any) -> str:
