@@ -2,14 +2,11 @@
 
 import argparse
 import gc
-import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-
-import jax
 
 from jaxspec.commands import doctor, evaluate, generate, train
+from jaxspec.commands.compilation_cache import keep_compiled_programs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,14 +27,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has. The library never does."""
-    if jax.config.jax_compilation_cache_dir is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxspec"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 if __name__ == "__main__":
