@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxspec.commands.drafts import drafter_maker, num_drafts
-from jaxspec.core.sampling_params import Sampling
+from jaxspec.commands.sampling import add_sampling_arguments, choose_sampling
 from jaxspec.core.verify_methods import Method
 from jaxspec.decoding.limits import check_prompt
 from jaxspec.decoding.state import Finish
@@ -19,6 +19,7 @@ from jaxspec.drafters.growing import TopKTree
 from jaxspec.engine.generate import generate
 from jaxspec.engine.request import Generation
 from jaxspec.utils import checks, meshes
+from jaxspec.utils.prompt_files import Record, encode
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,16 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-drafts", metavar="K|auto", help="drafts a step (auto, unless --tree or --method)")
     add("--tree", type=int, nargs=3, metavar=("TOP_K", "STEPS", "NODES"), help="draft EAGLE's tree")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="the budget (%(default)s)")
-    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
-    add("--top-k", type=int, default=0, metavar="K", help="0, the default, keeps all")
-    add("--top-p", type=float, default=1.0, metavar="P", help="1, the default, keeps all")
-    add("--min-p", type=float, default=0.0, metavar="P", help="0, the default, keeps all")
-    add("--seed", type=int, default=0, metavar="S", help="(%(default)s)")
     add("--method", choices=get_args(Method), default="auto", help="the verifier (%(default)s)")
     add("--dtype", choices=checks.FLOAT_NAMES, help="(float32 on a CPU, else the checkpoint's)")
     add("--devices", type=int, metavar="N", help="split the target among this many")
     add("--raw", action="store_true", help="continue the prompt without the chat template")
     add("--json", action="store_true", help="print one JSON object instead of streaming")
+    add_sampling_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -53,12 +50,12 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxspec.models.checkpoints.checkpoint import Checkpoint
 
     # Whatever can be checked is checked before any weights are downloaded.
-    sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.min_p)
     checks.count("--max-new-tokens", arguments.max_new_tokens, 0)
     key, options = key_from(arguments.seed), _drafter_options(arguments)
     checkpoint, mesh = Checkpoint(arguments.target), _mesh_of(arguments.devices)
     config, tokenizer = models.load_config(checkpoint), models.load_tokenizer(checkpoint)
-    prompt = encode(tokenizer, arguments.prompt, arguments.raw)
+    choice = choose_sampling(arguments, config.sampling, checkpoint.generation_config)
+    prompt = encode(tokenizer, Record.of(arguments.prompt).prompt, arguments.raw)
     check_prompt("the prompt", prompt, config.vocab_size, config.max_length)
 
     draft = arguments.draft or (DEFAULT_DRAFT if arguments.target == DEFAULT_TARGET else "ngram")
@@ -66,6 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not arguments.raw:
         note_missing_template(tokenizer, arguments.target)
+    note(*choice.notes)
     if sys.stderr.isatty():
         print("Loading and compiling...", file=sys.stderr)
     target = models.load(checkpoint, dtype=arguments.dtype, mesh=mesh)
@@ -77,7 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
         make_drafter(target),
         prompt,
         max_new_tokens=arguments.max_new_tokens,
-        sampling=sampling,
+        sampling=choice.sampling,
+        processor=choice.processor,
         method=arguments.method,
         stream=None if arguments.json else _printer(decoder),
     )
@@ -95,15 +94,14 @@ def key_from(seed: int) -> PRNGKeyArray:
     return jax.random.key(seed)
 
 
-def encode(tokenizer: Any, text: str, raw: bool = False) -> list[int]:
-    return (
-        tokenizer.encode(text) if raw or tokenizer.chat_template is None else tokenizer.chat(text)
-    )
+def note(*lines: str) -> None:
+    for line in lines:
+        print(f"jaxspec: {line}", file=sys.stderr)
 
 
 def note_missing_template(tokenizer: Any, source: str) -> None:
     if tokenizer.chat_template is None:
-        print(f"jaxspec: {source} has no chat template, so it gets raw text", file=sys.stderr)
+        note(f"{source} has no chat template, so it gets raw text")
 
 
 def _mesh_of(count: int | None) -> Mesh | None:

@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxspec.commands.generate import DEFAULT_DRAFT, encode, key_from, note_missing_template
+from jaxspec.commands.generate import DEFAULT_DRAFT, key_from, note_missing_template
+from jaxspec.commands.prompts import FILE_HELP, add_file_arguments
 from jaxspec.utils import checks
-from jaxspec.utils.files import numbered_lines
+from jaxspec.utils.prompt_files import Record, encode, read_records
 from jaxspec.utils.training_defaults import LENGTH, STEPS, TEXTS
 
 
@@ -19,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("kinds", nargs="+", metavar="KIND", help="of head, such as eagle3; several share the texts")
     add("--out", type=Path, required=True, metavar="FOLDER", help="each is saved in FOLDER/KIND")
     add("--target", default=DEFAULT_DRAFT, metavar="ID", help="hub id or folder (%(default)s)")
-    add("--prompts", type=Path, metavar="FILE", help="one a line, in UTF-8 (a built-in mix)")
+    add("--prompts", type=Path, metavar="FILE", help=f"{FILE_HELP} (a built-in mix)")
+    add_file_arguments(parser)
     add("--texts", type=int, metavar="N", help=f"to generate ({TEXTS}, or all of a longer FILE)")
     add("--length", type=int, default=LENGTH, metavar="N", help="tokens in each (%(default)s)")
     add("--steps", type=int, default=STEPS, metavar="N", help="of training (%(default)s)")
@@ -38,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     checks.count("--steps", arguments.steps, 1)
     texts = _choose_texts(arguments)
     note_missing_template(tokenizer := models.load_tokenizer(arguments.target), arguments.target)
-    prompts = _encode(tokenizer, texts, arguments.length)
+    prompts = _encode(tokenizer, texts, arguments.length, arguments.prompts)
     target = models.load(arguments.target, fp8=False)
     taps = {tap for kind in kinds for tap in training.taps_for(kind, target)}
     out = arguments.out.expanduser()
@@ -78,12 +80,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _choose_texts(arguments: argparse.Namespace) -> list[str]:
+def _choose_texts(arguments: argparse.Namespace) -> list[Record]:
     """One prompt for each text to generate. Too few prompts are repeated."""
     from jaxspec.training.prompts import default_prompts
 
     path, count = arguments.prompts, arguments.texts
-    prompts = default_prompts() if path is None else [line for _, line in numbered_lines(path)]
+    if path is not None:
+        prompts = read_records(path, field=arguments.field, format=arguments.format)
+    elif arguments.field or arguments.format:
+        raise ValueError("--field and --format need --prompts")
+    else:
+        prompts = [Record.of(text) for text in default_prompts()]
     if count is None:
         count = TEXTS if path is None else max(len(prompts), TEXTS)
     used = min(checks.count("--texts", count, 1), len(prompts))
@@ -94,11 +101,13 @@ def _choose_texts(arguments: argparse.Namespace) -> list[str]:
     return [prompts[i % used] for i in range(count)]
 
 
-def _encode(tokenizer: Any, texts: list[str], length: int) -> list[list[int]]:
-    prompts = [encode(tokenizer, text) for text in texts]
-    size, text = max(zip(map(len, prompts), texts, strict=True))
+def _encode(tokenizer: Any, texts: list[Record], length: int, path: Path | None) -> list[list[int]]:
+    prompts = [encode(tokenizer, text.prompt) for text in texts]
+    size, text = max(zip(map(len, prompts), texts, strict=True), key=lambda pair: pair[0])
     if size >= length:
+        prompt = repr(text.prompt[-1]["content"][:60])
+        prompt += "" if path is None else f" in {path}, line {text.line}"
         raise ValueError(
-            f"--length must exceed the {size} tokens of the prompt {text[:60]!r}; got {length}"
+            f"--length must exceed the {size} tokens of the prompt {prompt}; got {length}"
         )
     return prompts

@@ -16,8 +16,9 @@ from jaxspec.decoding.state import Finish
 from jaxspec.diagnostics.questions import Question
 from jaxspec.diagnostics.reports import new_figure
 from jaxspec.engine.generate import generate
-from jaxspec.protocols import Drafter, Model
+from jaxspec.protocols import Drafter, Model, Processor
 from jaxspec.utils import checks
+from jaxspec.utils.prompt_files import encode
 
 ALL = "all"
 
@@ -43,6 +44,7 @@ class Evaluation:
     def plot(self) -> Any:
         figure, both = new_figure()
         names = list(dict.fromkeys(score.draft for score in self.scores))
+        bars = {}
         for number, name in enumerate(names):
             _, categories, _, *values = zip(
                 *(s for s in self.scores if s.draft == name), strict=True
@@ -50,14 +52,15 @@ class Evaluation:
             places, height = np.arange(len(categories)), 0.8 / len(names)
             for axes, means, errors in zip(both, values[::2], values[1::2], strict=True):
                 shifted = places - 0.4 + height * (number + 0.5)
-                axes.barh(shifted, means, height, xerr=np.array(errors, float), label=name)
-                axes.set_yticks(places, categories)
+                bars[name] = axes.barh(shifted, means, height, xerr=np.array(errors, float))
+                axes.set_yticks(places, categories, parse_math=False)
         labels = "tokens per target call", "speed over plain decoding"
         for axes, label in zip(both, labels, strict=True):
             axes.axvline(1, color="C7", linestyle=":")
             axes.set(xlabel=label, yinverted=True)
         figure.set_figheight(2 + len(self.scores) / 5)
-        figure.legend(*both[0].get_legend_handles_labels(), loc="outside upper center")
+        for text in figure.legend(bars.values(), names, loc="outside upper center").get_texts():
+            text.set_parse_math(False)
         return figure
 
     def __repr__(self) -> str:
@@ -79,12 +82,13 @@ def evaluate(
     *,
     max_new_tokens: int = 128,
     sampling: Sampling = Sampling(temperature=0.0),
+    processor: Processor | None = None,
     progress: bool = False,
 ) -> Evaluation:
     """Each drafter's accepted length, and its tokens a second over plain decoding's.
 
-    Times include reading the prompt, and not compiling. A later turn follows plain decoding's
-    answer, so that every drafter gets the same prompts.
+    Times include reading the prompt, and not compiling. A later turn follows the question's own
+    answer or else plain decoding's, so that every drafter gets the same prompts.
 
     Args:
         key: Is split among the turns.
@@ -94,6 +98,7 @@ def evaluate(
         questions: From `read_questions`.
         max_new_tokens: For each turn.
         sampling: Temperature and filters.
+        processor: Changes the target's logits first.
         progress: Show a progress bar.
     """
     checks.count("the number of questions", len(questions), 1)
@@ -104,12 +109,13 @@ def evaluate(
     turns = [
         (i, turn) for i, question in enumerate(questions) for turn in range(len(question.turns))
     ]
+    options: dict[str, Any] = {"sampling": sampling, "processor": processor}
     answers: dict[int, list[str]] = defaultdict(list)
     for count, (number, turn) in enumerate(tqdm(turns, unit="turn", disable=not progress)):
-        prompt = _encode(tokenizer, questions[number].turns[: turn + 1], answers[number])
+        prompt = encode(tokenizer, questions[number].messages(answers[number]))
         own_key = jax.random.fold_in(key, count)
         for row, drafter in zip(totals, everyone, strict=True):
-            run = functools.partial(generate, own_key, target, drafter, prompt, sampling=sampling)
+            run = functools.partial(generate, own_key, target, drafter, prompt, **options)
             if not count:  # a program's first run is slow
                 run(max_new_tokens=max_new_tokens, stream=lambda *_: Finish.CANCELLED)
             result = run(max_new_tokens=max_new_tokens)
@@ -137,21 +143,15 @@ def check_lengths(
     questions: Sequence[Question], tokenizer: Any, max_length: int | None, budget: int
 ) -> None:
     """Refuses, before any work is done, a conversation that might outgrow the model."""
-    for number, (turns, _) in enumerate(questions, 1):
-        size = len(_encode(tokenizer, turns, [""] * len(turns))) + budget * (len(turns) - 1)
+    for number, question in enumerate(questions, 1):
+        messages = question.messages([""] * (len(question.turns) - 1))
+        num_answers = len(messages) - len(question.turns) - sum(map(len, question.context))
+        size = len(encode(tokenizer, messages)) + budget * num_answers
         if max_length is not None and size >= max_length:
             raise ValueError(
                 f"question {number} is too long: its last turn may follow {size} tokens, and the "
                 f"target holds {max_length}"
             )
-
-
-def _encode(tokenizer: Any, turns: Sequence[str], answers: Sequence[str]) -> list[int]:
-    texts = [text for pair in zip(turns, [*answers, ""], strict=False) for text in pair][:-1]
-    if tokenizer.chat_template is None:
-        return tokenizer.encode("".join(texts))
-    roles = "user", "assistant"
-    return tokenizer.chat([{"role": roles[i % 2], "content": x} for i, x in enumerate(texts)])
 
 
 def _score(

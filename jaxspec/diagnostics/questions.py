@@ -1,50 +1,56 @@
-"""Reads a benchmark's questions: Spec-Bench's and MT-Bench's JSON lines, or one prompt a line."""
+"""A benchmark's questions, such as Spec-Bench's and MT-Bench's."""
 
-import json
 import os
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxspec.utils.files import numbered_lines
+from jaxspec.utils.prompt_files import Message, Record, read_records
 
 _UNCATEGORISED = "uncategorised"
 
 
 class Question(NamedTuple):
-    """A user's messages, each of which the model answers before the next."""
+    """A user's messages, each of which the model answers before the next.
+
+    Attributes:
+        context: Empty, or for each turn the other messages that come just before it: a system
+            prompt, or a given answer to the turn before, which then replaces the model's.
+    """
 
     turns: tuple[str, ...]
     category: str = _UNCATEGORISED
+    context: tuple[tuple[Message, ...], ...] = ()
+
+    def messages(self, answers: Sequence[str]) -> list[Message]:
+        """The conversation up to the turn that follows the model's `answers`."""
+        messages: list[Message] = []
+        for number, turn in enumerate(self.turns[: len(answers) + 1]):
+            given = self.context[number] if self.context else ()
+            if number and all(message["role"] != "assistant" for message in given):
+                messages.append({"role": "assistant", "content": answers[number - 1]})
+            messages += [*given, {"role": "user", "content": turn}]
+        return messages
 
 
-def read_questions(path: str | os.PathLike[str]) -> list[Question]:
-    """A file is JSON lines if it is named so or if its first line starts an object.
+def read_questions(
+    path: str | os.PathLike[str], *, field: str | None = None, format: str | None = None
+) -> list[Question]:
+    """Reads text lines, JSON, JSON lines or CSV, in any of the shapes in docs/commands.md.
 
-    An object has `turns`, a list of messages, or else a `prompt`; and perhaps a `category`.
+    Args:
+        path: The file.
+        field: The key or column that holds the prompt, if it is none of the usual ones.
+        format: "text", "json" or "csv". By default the suffix decides, or else the first line.
 
     Raises:
-        ValueError: With the number of the first line that is wrong.
+        ValueError: With the cause and the number of the first line that is wrong or ambiguous.
     """
-    lines = numbered_lines(path := Path(path))
-    if path.suffix.lower() not in (".jsonl", ".json") and not lines[0][1].startswith('{"'):
-        return [Question((line,)) for _, line in lines]
-    questions = []
-    for number, line in lines:
-        try:
-            questions.append(_parse(line))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-    return questions
+    return [_question(record) for record in read_records(path, field=field, format=format)]
 
 
-def _parse(line: str) -> Question:
-    try:
-        entry = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON at column {error.colno}: {error.msg}") from None
-    turns = entry.get("turns", [entry.get("prompt")]) if isinstance(entry, dict) else None
-    if not (isinstance(turns, list) and turns and all(isinstance(turn, str) for turn in turns)):
-        raise ValueError(f'expected an object with "turns", a list of strings; got {line:.80}')
-    if not isinstance(category := entry.get("category") or _UNCATEGORISED, str):
-        raise ValueError(f'"category" must be a string; got {category!r:.80}')
-    return Question(tuple(turns), category)
+def _question(record: Record) -> Question:
+    messages = record.messages
+    asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    context = tuple(messages[i + 1 : j] for i, j in zip([-1, *asked], asked, strict=False))
+    turns = tuple(messages[i]["content"] for i in asked)
+    return Question(turns, record.category or _UNCATEGORISED, context if any(context) else ())

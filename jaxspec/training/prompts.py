@@ -1,4 +1,4 @@
-"""Prompts to train on: a user's file, or else every built-in task about every topic."""
+"""The built-in prompts to train on: every task about every topic."""
 
 import itertools
 import random

@@ -1,12 +1,14 @@
+import io
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from jaxspec import diagnostics
+from jaxspec import Sampling, diagnostics
 from jaxspec.__main__ import main
 from jaxspec.diagnostics import evaluation
-from tests.checkpoints import add_tokenizer, copy_of
+from tests.checkpoints import LETTERS, add_tokenizer, copy_of
 
 LINES = [
     {"question_id": 1, "category": "writing", "turns": ["abc", "d"]},
@@ -73,6 +75,34 @@ def test_other_files_have_one_prompt_a_line(tmp_path):
     (tmp_path / "prompts.txt").write_text("one\n\n {two} \n")
     questions = diagnostics.read_questions(tmp_path / "prompts.txt")
     assert [question.turns for question in questions] == [("one",), ("{two}",)]
+
+
+def test_a_turn_follows_the_files_answer_or_else_the_models(command, tmp_path, monkeypatch):
+    prompts, samplings = [], []
+
+    def generate(key, target, drafter, prompt, *, sampling, stream=None, **_):
+        if drafter is None and stream is None:
+            prompts.append("".join(LETTERS[token - 1] for token in prompt))
+            samplings.append(sampling)
+        return mock.Mock(tokens=[26], num_steps=1, seconds=1.0, prefill_seconds=0.0)
+
+    monkeypatch.setattr(evaluation, "generate", generate)
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }} {% endfor %}"
+    (tmp_path / "target/chat_template.jinja").write_text(template)
+    (tmp_path / "target/generation_config.json").write_text('{"temperature": 0.6}')
+    turns = [("human", "b"), ("gpt", "c"), ("human", "d"), ("human", "e"), ("gpt", "f")]
+    entry = {"system": "a", "chat": [{"from": role, "value": text} for role, text in turns]}
+    code, _, error = command(json.dumps(entry), "--field", "chat")
+    assert prompts == ["s:a u:b ", "s:a u:b a:c u:d ", "s:a u:b a:c u:d a:z u:e "]
+    assert (code, set(samplings), "--temperature 0.6" in error) == (0, {Sampling(0.6)}, True)
+
+
+def test_names_are_plotted_as_plain_text():
+    name = "price_$_to_$"
+    figure = diagnostics.Evaluation([diagnostics.Score(name, name, 1, 2, None, 2, None)]).plot()
+    figure.savefig(io.BytesIO(), format="svg")
+    texts = *figure.axes[1].get_yticklabels(), *figure.legends[0].get_texts()
+    assert [text.get_text() for text in texts] == [name, name]
 
 
 def test_the_standard_error_is_the_spread_of_repeated_experiments():

@@ -1,9 +1,13 @@
 import json
+from unittest import mock
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxspec import Sampling
 from jaxspec.__main__ import main
+from jaxspec.protocols import Context
 from tests.checkpoints import LETTERS, add_tokenizer, copy_of, edit_json, edit_tensors
 
 
@@ -79,6 +83,31 @@ def test_empty_and_accented_prompts(command, prompt):
 def test_the_seed_decides_the_sample(command):
     texts = [command("abc", "--temperature", "2", "--seed", seed)[1] for seed in "112"]
     assert texts[0] == texts[1] != texts[2]
+
+
+def test_the_checkpoints_sampling_is_followed_and_announced(command, tmp_path, monkeypatch):
+    def chosen(*arguments):
+        spy = mock.Mock(side_effect=KeyboardInterrupt)
+        monkeypatch.setattr("jaxspec.commands.generate.generate", spy)
+        notes = command("abc", "--raw", *arguments)[2]
+        return spy.call_args.kwargs["sampling"], spy.call_args.kwargs["processor"], notes
+
+    assert chosen() == (Sampling(0.0), None, "")
+    path, following = tmp_path / "target/generation_config.json", "following generation_config.json"
+    edit_json(path, do_sample=True, temperature=0.6, top_k=20, top_p=0.95)
+    note = f"jaxspec: {following}: --temperature 0.6 --top-k 20 --top-p 0.95\n"
+    assert chosen() == (Sampling(0.6, 20, 0.95), None, note)
+    note = f"jaxspec: {following}: --top-p 0.95\n"
+    assert chosen("--temperature", "1", "--top-k", "0") == (Sampling(1, 0, 0.95), None, note)
+    assert chosen("--temperature", "0") == (Sampling(0, 20, 0.95), None, "")
+
+    edit_json(path, repetition_penalty=2.0, typical_p=0.5, num_beams=1)
+    _, processor, notes = chosen()
+    prompt_alone = Context(jnp.array([1, -1]), 1, prompt_length=1)
+    assert processor(jnp.ones(3), prompt_alone).tolist() == [1, 0.5, 1]
+    assert "--repetition-penalty 2.0\njaxspec: not applied" in notes
+    assert notes.endswith("generation_config.json: typical_p\n")
+    assert chosen("--repetition-penalty", "1")[1] is None
 
 
 def test_logits_that_are_not_finite_fail_the_command(command, tmp_path):

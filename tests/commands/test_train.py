@@ -1,9 +1,10 @@
+import json
+
 import pytest
 
 from jaxspec import models
 from jaxspec.__main__ import main
 from jaxspec.training import distillation, recording
-from jaxspec.utils.files import numbered_lines
 from tests.checkpoints import add_tokenizer, copy_of
 from tests.support import python
 
@@ -52,22 +53,15 @@ def test_every_prompt_is_used_unless_fewer_are_asked_for(train, recorded, capsys
     assert used(lines=lines[:2]) == sorted(lines[:2] * 224)
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_only_newlines_part_prompts(tmp_path, newline):
-    prompts = ["first", "a\u2028b\u2029c", "d\x0ce\x85f"]
-    (path := tmp_path / "prompts.txt").write_bytes(
-        newline.join([*prompts, "", " ", "last ", ""]).encode("utf-8-sig")
-    )
-    assert numbered_lines(path) == [*enumerate(prompts, 1), (6, "last")]
+def test_prompts_are_read_from_json_and_csv(train, recorded):
+    def used(lines, *options):
+        assert train("mtp", "--texts", 2, *options, lines=lines) == 130
+        return sorted(recorded)
 
-
-@pytest.mark.parametrize(
-    ("contents", "message"), [(b" \n", "at least one prompt"), ("é".encode("utf-16"), "be UTF-8")]
-)
-def test_a_file_without_prompts_is_named(tmp_path, contents, message):
-    (path := tmp_path / "prompts.txt").write_bytes(contents)
-    with pytest.raises(ValueError, match=f"prompts.txt must .*{message}"):
-        numbered_lines(path)
+    chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant")]
+    array = json.dumps([{"turns": ["ab", "cd"]}, {"messages": chat}], indent=1)
+    assert used([array]) == ["ab", "su"]
+    assert used(["id,text", "1,ab", "2,cd"], "--field", "text") == ["ab", "cd"]
 
 
 def test_mistakes_are_found_before_the_long_part(train, recorded, tmp_path, capsys):
@@ -80,7 +74,8 @@ def test_mistakes_are_found_before_the_long_part(train, recorded, tmp_path, caps
         in error("medusa")
     )
     assert "--texts must be an integer, 1 or more; got 0" in error("mtp", "--texts", 0)
-    assert "7 tokens of the prompt 'abcdef'" in error("mtp", "--length", 6, lines=["a", "abcdef"])
+    too_long = f"7 tokens of the prompt 'abcdef' in {tmp_path / 'prompts.txt'}, line 2"
+    assert too_long in error("mtp", "--length", 6, lines=["a", "abcdef"])
     assert "prompts.txt" in error("mtp", out="prompts.txt/heads")
     (tmp_path / "heads/mtp").mkdir(parents=True)
     (tmp_path / "heads/mtp/config.json").touch()
