@@ -1,7 +1,7 @@
 """How a checkpoint asks to be decoded: its sampling, and the tokens that end a text."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.models.checkpoints.checkpoint import CheckpointError
@@ -33,7 +33,7 @@ class ModelConfig:
     sampling: Sampling | None = dataclasses.field(default=None, repr=False)
     tokenizer_stops: tuple[int, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
-    def stopping_at(self: Any, token: int | None) -> Self:
+    def stopping_at(self: Any, token: int | None) -> Any:
         """The config with the tokenizer's end token among its `stop_tokens`."""
         if token is None or token in self.stop_tokens or token >= self.vocab_size:
             return self
