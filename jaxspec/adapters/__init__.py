@@ -2,6 +2,7 @@
 
 The function is called with the weights first. For Linen, give `module.apply` and the variables.
 An NNX module is a pytree, so it is either the weights or, if it is callable, the function.
+A bound method or a closure works too: the weights that it reaches are read at each call.
 """
 
 from jaxspec.adapters.attention import cached, recomputing

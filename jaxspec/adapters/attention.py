@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxspec.adapters.binding import bind
+from jaxspec.adapters.binding import bind, trace
 from jaxspec.adapters.early_exit import exit_early
 from jaxspec.adapters.hidden_states import Tapping, sizes_of, split_results
 from jaxspec.adapters.windows import Reading, Window, read_around_overflows
@@ -214,7 +214,7 @@ def _adapt(
     if max_length is not None:
         checks.count("max_length", max_length, 1)
     model = (_TreeAdapter if trees else _Adapter)(read, make_cache, max_length, tuple(stops), 0, ())
-    jax.eval_shape(trial, model)
+    trace(trial, model)
     return dataclasses.replace(model, **sizes)
 
 

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Int, PRNGKeyArray
 
-from jaxspec.adapters.binding import bind
+from jaxspec.adapters.binding import bind, trace
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.dispatch import Implementation
 from jaxspec.protocols import Draft, Drafter
+
+_TRIAL_CAPACITY = 4096
 
 
 def drafter(propose: Callable[..., ArrayLike], *weights: Any) -> Drafter:
@@ -20,7 +23,11 @@ def drafter(propose: Callable[..., ArrayLike], *weights: Any) -> Drafter:
 
     They are verified by "target_only", so any guess is safe. -1 ends the draft early.
     """
-    return _Guesser(bind(propose, weights))
+    guess = bind(propose, weights)
+    trace(
+        lambda guess: guess(jnp.zeros(_TRIAL_CAPACITY, jnp.int32), jnp.ones((), jnp.int32)), guess
+    )
+    return _Guesser(guess)
 
 
 @jax.tree_util.register_dataclass

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
-from jaxspec.adapters.binding import bind
+from jaxspec.adapters.binding import bind, trace
 from jaxspec.adapters.hidden_states import Tapping, sizes_of, split_results
 from jaxspec.core.extent import Extent
 from jaxspec.utils import checks
@@ -54,7 +54,7 @@ def recurrent(
         sizes.update(vocab_size=len(logits), hidden_sizes=sizes_of(hidden))
 
     functions = bind(step, weights), bind(init_state, weights)
-    jax.eval_shape(trial, *functions)
+    trace(trial, *functions)
     return _Recurrent(
         *functions,
         checks.count("max_rollback", max_rollback, 0),
