@@ -26,8 +26,7 @@ def floats(name: str, value: ArrayLike | Sequence[Any], shape: Shape) -> Array:
         raise TypeError(f"{name} must be float32, bfloat16 or float16; got {array.dtype}")
     if not array.shape[-1]:
         raise ValueError(f"{name} must have at least one token; got shape {array.shape}")
-    # Tokens have no gradient, and kernels no rule for one.
-    return lax.stop_gradient(array)
+    return array
 
 
 def operand(

@@ -3,7 +3,8 @@
 import functools
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray, UInt32
 
@@ -38,7 +39,6 @@ def sample(
         The token, or -1 if the row holds NaN, +inf or no finite logit.
 
     Examples:
-        >>> import jax.numpy as jnp
         >>> int(sample(jax.random.key(0), jnp.array([0.0, 2.0, 1.0]), Sampling(top_k=1)))
         1
     """
@@ -46,7 +46,8 @@ def sample(
     return _sample(
         key_words(checks.key(key)),
         checks.integers("position", position, ()),
-        Rows(logits[None], scalar_sampling("sampling", sampling)),
+        # Tokens have no gradient, and kernels no rule for one.
+        lax.stop_gradient(Rows(logits[None], scalar_sampling("sampling", sampling))),
         filtered=may_filter(logits, sampling),
         implementation=implementation,
     )
@@ -57,13 +58,32 @@ def probabilities(
 ) -> Float[Array, " vocab"]:
     """The distribution that `sample` and `verify` draw from; all NaN if there is none.
 
+    Its gradient, in the logits and the temperature, is that of the softmax over the kept tokens.
+
     Examples:
-        >>> import jax.numpy as jnp
         >>> probabilities(jnp.array([2.0, 1.0, 2.0]), Sampling(top_k=1))
         Array([0.5, 0. , 0.5], dtype=float32)
     """
     logits = checks.floats("logits", logits, ("vocab",))
-    return row_probs(logits, scalar_sampling("sampling", sampling))
+    return _probabilities(logits, scalar_sampling("sampling", sampling))
+
+
+@jax.custom_jvp
+def _probabilities(logits: Array, sampling: Sampling) -> Array:
+    return row_probs(logits, sampling)
+
+
+@_probabilities.defjvp
+def _(arguments: tuple[Array, Sampling], tangents: tuple[Array, Sampling]) -> tuple[Array, Array]:
+    """Which tokens are kept is a step function, so the search for the cut is left out."""
+    probs, (logits, sampling) = _probabilities(*arguments), arguments
+    is_greedy, wide = sampling.temperature == 0, logits.astype(jnp.float32)
+    # Selecting, before and after, keeps out the NaN of a logit of -inf or of log(0).
+    moves, temperature = (probs != 0) & ~is_greedy, jnp.where(is_greedy, 1, sampling.temperature)
+    scaled = jnp.where(moves, wide - jnp.max(wide), 0) / temperature
+    change = tangents[0].astype(jnp.float32) - scaled * tangents[1].temperature
+    change = jnp.where(moves, change, 0) / temperature
+    return probs, jnp.where(moves, probs * (change - jnp.sum(probs * change)), 0)
 
 
 def scalar_sampling(name: str, sampling: Sampling) -> Sampling:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
@@ -47,7 +48,8 @@ def sparse_attention(
         split_size: A token's rows for one program, in whole tiles. By default it depends on T, and
             so does the rounding; fix it to get the same bits for any T.
         return_probs: Also give each listed row's probability, summed over the heads and
-            normalised: the target of `Indexer.loss`. It is float32 [T, n], and has no gradient.
+            normalised: the target of `Indexer.loss`. It is float32 [T, n]. A gradient that
+            reaches it raises.
         deterministic: Add up the pool's gradient a token at a time. That is slower, but on a GPU
             the rounding otherwise varies between runs.
         implementation: "triton", "interpret", "xla", or None for the fastest that works.
@@ -79,7 +81,24 @@ def sparse_attention(
         raise ValueError("values cannot be given with pool_scales or value_dim")
     if not return_probs:
         return result
-    return result[0], normalised(result[1])[:, : indices.shape[1]]
+    return result[0], _only_a_target(normalised(result[1])[:, : indices.shape[1]])
+
+
+@jax.custom_vjp
+def _only_a_target(probs: Array) -> Array:
+    return probs
+
+
+def _refuse_gradient(_: None, cotangent: Any) -> tuple[None]:
+    if not isinstance(cotangent, SymbolicZero):
+        raise TypeError(
+            "sparse_attention's probabilities have no gradient; "
+            "pass them through jax.lax.stop_gradient, as Indexer.loss does"
+        )
+    return (None,)
+
+
+_only_a_target.defvjp(lambda probs: (probs.value, None), _refuse_gradient, symbolic_zeros=True)
 
 
 def normalised(logs: Float[Array, "T n"]) -> Float[Array, "T n"]:

@@ -55,6 +55,7 @@ def attend_to_pools(
     """`sparse_attention` with one softmax over several pools, stored alike, each with its list.
 
     With `return_logs` it also gives the log of each listed row's probability, summed over heads.
+    The backward pass ignores those, so the caller must let no gradient reach them.
     """
     sink = jnp.full(q.shape[1], -jnp.inf) if sink is None else sink
     sinks = jnp.asarray(sink, jnp.float32).reshape(-1, q.shape[1])
@@ -66,7 +67,7 @@ def attend_to_pools(
         value_dim, split_size, return_logs, deterministic, *chip, resolve(implementation)
     )
     out, logs = _jitted(options, _Operands(q, pools, lists, jnp.asarray(scale, jnp.float32), sinks))
-    return (out, lax.stop_gradient(logs)) if return_logs else out
+    return (out, logs) if return_logs else out
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, PRNGKeyArray, UInt32
 
@@ -115,7 +115,7 @@ def verify(
         DraftTokens.locate(
             at_least_one_row(tokens, PADDING), logits.shape[1], draft_size, draft_vocab
         ),
-        sources,
+        lax.stop_gradient(sources),  # tokens have no gradient, and kernels no rule for one
         verifier=verifier,
         filtered=may_filter(logits, *samplings),
         implementation=implementation,

@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
@@ -77,7 +77,7 @@ def verify_probs(
     return _verify_probs(
         Tree.chain(len(target)) if tree is None else tree,
         DraftTokens.locate(at_least_one_row(tokens, PADDING), target.shape[1], draft_size, None),
-        sources,
+        lax.stop_gradient(sources),
         # SGLang numbers a sampled chain's coins by draft, and a walk numbers them by node.
         jnp.roll(coins, 1) if verifier.algorithm.sampled == "chain" else coins,
         checks.coins("final_coin", final_coin, ()),
