@@ -63,10 +63,18 @@ def convert(function: Callable[..., Any], *shapes: Any) -> tuple[Converted, Any]
     impls = tuple(jax.random.key_impl(x) if _is_key(x) else None for x in captured.values())
     values = [jax.random.key_data(x) if _is_key(x) else x for x in captured.values()]
     values = [x if isinstance(x, jax.Array) else np.array(x) for x in values]
-    types = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in inputs]
-    text = jax.jit(jaxpr_as_fun(opened), keep_unused=True).lower(*types).as_text()
+    text = _lowered(opened)
     owner = id(opened) if "callback" in text else None
     return Converted(values, _Code(text, jax.tree.structure(result), owner, opened, impls)), result
+
+
+def _lowered(jaxpr: Any) -> str:
+    """The program's text, in which every input has its place because it is also an output.
+
+    `keep_unused=True` would do that too, but then JAX's caches never release the program.
+    """
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in jaxpr.in_avals]
+    return jax.jit(lambda *x: (jaxpr_as_fun(jaxpr)(*x), x)).lower(*types).as_text()
 
 
 def _is_key(value: Any) -> bool:
