@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxspec.core.indexing import PADDING, take
+from jaxspec.core.logit_stats import is_bad_row
 from jaxspec.core.rng import exponential_from_bits
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
