@@ -1,5 +1,6 @@
 """The training loop: a head learns the target's next-token distributions from a `Corpus`."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -29,6 +30,7 @@ from jaxspec.training.checkpoints import Checkpoints, digest
 from jaxspec.training.corpus import Corpus
 from jaxspec.training.init_heads import by_frequency, check_taps, new_head, taps_for
 from jaxspec.training.loss import DraftVocab, as_float32, distillation_loss, sample_rows
+from jaxspec.training.migration import as_first_released, head_digest
 from jaxspec.training.recording import record_in_slices
 from jaxspec.utils import checks
 from jaxspec.utils.training_defaults import LENGTH, STEPS
@@ -102,9 +104,12 @@ def distil(
         raise ValueError(f"learning_rate must be finite, and 0 or more; got {learning_rate}")
     head.check_target(target)
     check_taps(corpus, head)
-    head = dequantize(head)
+    head, seed, saved = dequantize(head), jax.random.key_data(key), None
+    if checkpoint is not None:
+        sizes = {"steps": steps, "batch_size": batch_size, "learning_rate": float(learning_rate)}
+        head, saved = _open_run(checkpoint, key, head, target, corpus, sizes)
     graph, original, *fixed = nnx.split(_without_fp8(head), TRAINED, ...)
-    vocab, units, seed = DraftVocab.of(head, target), _units(head), jax.random.key_data(key)
+    vocab, units = DraftVocab.of(head, target), _units(head)
     ranks = np.argsort(by_frequency(corpus, target.vocab_size))
     commonest = np.argsort(ranks[np.asarray(vocab.ids)])
     rates = np.asarray(_schedule(learning_rate, steps)(jnp.arange(steps)))
@@ -121,21 +126,10 @@ def distil(
             raise ValueError(f"the loss is {loss} at step {step}; lower learning_rate")
         return _State(step + 1, weights, moments), float(loss)
 
-    weights, saved = as_float32(original), None
+    weights = as_float32(original)
     state = _State(0, weights, _muon(0.0).init(weights))
-    if checkpoint is not None:
-        settings = {
-            "seed": digest(seed),
-            "head": digest((repr(vars(head).get("config")), head)),
-            "target": digest(target.embeddings),
-            "corpus": digest(corpus),
-            "steps": steps,
-            "batch_size": batch_size,
-            "learning_rate": float(learning_rate),
-        }
-        saved = Checkpoints(checkpoint, settings, keep=1)
-        if saved.numbers:
-            state = saved.restore(max(saved.numbers), state)
+    if saved and saved.numbers:
+        state = saved.restore(max(saved.numbers), state)
     label = type(head).__name__
     with tqdm(desc=label, total=steps, initial=state.step, disable=not progress) as bar:
         state = _run(advance, state, steps, saved, bar)
@@ -145,6 +139,30 @@ def distil(
         trained, jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), state.weights, original)
     )
     return trained
+
+
+def _open_run(
+    folder: str | Path,
+    key: PRNGKeyArray,
+    head: Head,
+    target: LanguageModel,
+    corpus: Corpus,
+    sizes: dict[str, Any],
+) -> tuple[Head, Checkpoints]:
+    """The folder's checkpoints, and the head that they began from."""
+    settings = {
+        "seed": digest(jax.random.key_data(key)),
+        "head": head_digest(head),
+        "target": digest(target.embeddings),
+        "corpus": digest(corpus),
+    } | sizes
+    try:
+        return head, Checkpoints(folder, settings, keep=1)
+    except ValueError:
+        earlier = as_first_released(key, head, target, corpus)
+        with contextlib.suppress(ValueError):
+            return earlier, Checkpoints(folder, settings | {"head": head_digest(earlier)}, keep=1)
+        raise
 
 
 def _run(

@@ -77,7 +77,7 @@ def _force_blocks(
     Each slot is linked to the text's own token before it.
     """
     block = head.block
-    embedded = jax.vmap(embeddings.embed)(jax.vmap(block.tokens)(tokens[anchors]))
+    embedded = jax.vmap(lambda anchor: head.embed(embeddings, anchor))(tokens[anchors])
     states = head.read_blocks(features, embedded, anchors)[:, -block.num_drafts :]
     slots = jnp.arange(block.num_drafts)[None]
     positions = anchors[:, None] + slots

@@ -1,6 +1,6 @@
 """Saves a tiny head of each kind, with the draft logits it gives, in the folder that is named.
 
-`fixtures/saved_heads/v1` was recorded by jaxspec 0.1.0, and stands for heads that users have
+`fixtures/saved_heads/v1` was recorded by released versions, and stands for heads that users have
 saved. Never record a version again; a new format gets a new folder.
 """
 
@@ -19,6 +19,7 @@ KEY, GREEDY = jax.random.key(0), Sampling(0.0)
 HEADS = {
     "eagle3": ("eagle3", "qwen3"),
     "dflash": ("dflash", "qwen3"),
+    "dspark": ("dspark", "qwen3"),
     "mtp": ("mtp", "qwen3"),
     "deepseek_mtp": ("mtp", "deepseek_v4"),
 }

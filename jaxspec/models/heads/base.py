@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -17,7 +18,7 @@ from jaxspec.decoding.limits import check_rollback
 from jaxspec.dispatch import Implementation
 from jaxspec.drafters.growing import Prediction
 from jaxspec.drafters.stepwise import StepwiseDrafter
-from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
+from jaxspec.models.checkpoints.checkpoint import Checkpoint, CheckpointError, Tensors
 from jaxspec.models.checkpoints.config_keys import Json
 from jaxspec.models.heads.targets import check_embeddings
 from jaxspec.models.language_model import LanguageModel
@@ -46,14 +47,18 @@ class Head(nnx.Module):
 
     @classmethod
     def taps_for(cls, target: LanguageModel) -> tuple[int, ...]:
-        """The taps of the head that `for_target` makes."""
+        """The taps that `for_target` reads. Its head has them in order and once each."""
         raise NotImplementedError
 
     @classmethod
     def for_target(
         cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
     ) -> Self:
-        """An untrained head, sized for the target and for little data. Common ids come first."""
+        """An untrained head that vLLM and SGLang can run, if they have its kind.
+
+        It is sized for the target and for little data. Common ids come first. A kind with a config
+        of its own also takes changes to that.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -101,7 +106,7 @@ class Head(nnx.Module):
 
     def join(self, features: list[Array]) -> Float[Array, "T inputs"]:
         """What `feature_projection` takes."""
-        return jnp.concatenate(features, axis=-1)
+        return jnp.concatenate([one_stream(x) for x in features], axis=-1)
 
     def drafter(self, target: LanguageModel, *arguments: Any, **options: Any) -> Drafter:
         raise NotImplementedError
@@ -113,6 +118,12 @@ class Head(nnx.Module):
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """The contents of `config.json` and of `model.safetensors`."""
         raise NotImplementedError
+
+    def read_other_files(self, checkpoint: Checkpoint) -> None:
+        """Takes in whatever a checkpoint has besides those two."""
+
+    def write_other_files(self, folder: Path) -> list[Path]:
+        return []
 
     def filled_for(
         self, target: LanguageModel, saved: Json, tensors: Tensors, rename: Callable[[str], Any]
@@ -144,6 +155,16 @@ class Head(nnx.Module):
                 f"the head was made for another target: it reads layer {max(self.taps) - 1}, "
                 f"and this target has {target.config.num_layers} layers"
             )
+
+
+def one_stream(x: Float[Array, "T *streams hidden"]) -> Float[Array, "T hidden"]:
+    """DeepSeek-V4 has several residual streams. As in the engines, a head reads their mean."""
+    return x.mean(axis=1) if x.ndim == 3 else x
+
+
+def in_order(taps: tuple[int, ...]) -> tuple[int, ...]:
+    """As the engines give a head its taps, whatever the order that its config lists them in."""
+    return tuple(sorted(set(taps)))
 
 
 class StepwiseHead(Head):

@@ -87,6 +87,9 @@ class BlockHead(Head):
     ) -> Any:
         raise NotImplementedError
 
+    def embed(self, embeddings: Embeddings, anchor: Int[Array, ""]) -> Float[Array, "size hidden"]:
+        return embeddings.embed(self.block.tokens(anchor))
+
     def read_block(
         self, cache: Any, embedded: Float[Array, "size hidden"], anchor: Int[Array, ""]
     ) -> tuple[Float[Array, "size hidden"], Any]:
@@ -170,7 +173,7 @@ class BlockDrafter(StepwiseDrafter):
         guide: Guide | None = None,
     ) -> tuple[Draft, Any]:
         head, anchor = self.model, tokens[length - 1]
-        embedded = self.embeddings.embed(head.block.tokens(anchor))
+        embedded = head.embed(self.embeddings, anchor)
         states, state = head.read_block(state, embedded, length - 1)
         states = states[-self.max_drafts :][: self.num_drafts]
         unlinked = head.adjust(self.embeddings.logits(head.read_out(states)))

@@ -8,6 +8,9 @@ from jaxspec.models.checkpoints.checkpoint import Tensors
 from jaxspec.models.checkpoints.config_keys import SIZE, Json, per_layer, read, section
 from jaxspec.models.llama.config import LAYER_TYPES, SLIDING, LlamaConfig
 
+# In the config of every head that `save_head` writes.
+VERSION = "jaxspec_format_version"
+
 
 def read_layers(saved: Json) -> LlamaConfig:
     """`speculators` nests these options, and gives layers of any family a sliding window."""

@@ -81,13 +81,18 @@ class DeepseekDSpark(MarkovLinked):
 
     @classmethod
     def for_target(
-        cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
+        cls,
+        target: LanguageModel,
+        ids_by_frequency: Int[np.ndarray, " vocab"],
+        *,
+        rngs: nnx.Rngs,
+        **changes: Any,
     ) -> Self:
-        """It has one layer, and the rarest token serves as its mask."""
+        """The rarest token serves as its mask. SGLang expects a layer for each tap."""
         model = dataclasses.replace(target.config, fp8=False)  # rounding has no gradient
-        block = _NEW_BLOCK_SIZE, int(ids_by_frequency[-1])
-        config = DeepseekDSparkConfig(model, cls.taps_for(target), *block, _NEW_RANK, num_layers=1)
-        return cls(config, dtype=target.dtype, rngs=rngs)
+        taps, block = cls.taps_for(target), (_NEW_BLOCK_SIZE, int(ids_by_frequency[-1]))
+        config = DeepseekDSparkConfig(model, taps, *block, _NEW_RANK, num_layers=len(taps))
+        return cls(dataclasses.replace(config, **changes), dtype=target.dtype, rngs=rngs)
 
     @property
     def feature_projection(self) -> Linear:
@@ -103,9 +108,6 @@ class DeepseekDSpark(MarkovLinked):
 
     def check_target(self, target: LanguageModel) -> None:
         check_v4_target(self, self.config.model, target)
-
-    def join(self, features: list[Array]) -> Float[Array, "T inputs"]:
-        return super().join([streams.mean(axis=-2) for streams in features])
 
     def init_cache(self, capacity: int) -> Cache:
         return tuple(layer.self_attn.init_cache(capacity).window for layer in self.layers)

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.dispatch import Implementation
 from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
-from jaxspec.models.checkpoints.config_keys import COUNT, Json, read
+from jaxspec.models.checkpoints.config_keys import COUNT, FLAG, Json, read
 from jaxspec.models.deepseek.v4 import tensor_names
 from jaxspec.models.deepseek.v4.attention import AttentionCache
 from jaxspec.models.deepseek.v4.config import DeepseekV4Config, read_ratios
@@ -30,7 +30,7 @@ _OUTSIDE_THE_LAYER = "enorm", "hnorm", "norm", "e_proj", "h_proj", "hc_head"
 
 
 class DeepseekMTP(StepwiseHead):
-    """`config` is the target's."""
+    """`config` is the target's. With `zero_first_embedding`, entry 0 has none, as in vLLM."""
 
     kind = "mtp"
     reads_trees = False
@@ -39,11 +39,13 @@ class DeepseekMTP(StepwiseHead):
         self,
         config: DeepseekV4Config,
         *,
+        zero_first_embedding: bool = True,
         dtype: DTypeLike = jnp.float32,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config, self.taps, hidden = config, (config.num_layers,), config.hidden_size
+        self.zero_first_embedding = zero_first_embedding
         self.enorm, self.hnorm, self.norm = (
             norm(hidden, config.norm_epsilon, dtype, rngs) for _ in range(3)
         )
@@ -91,6 +93,8 @@ class DeepseekMTP(StepwiseHead):
             x = apply(head.e_proj, embedded)[:, None] + apply(head.h_proj, states)
             return head.layer(x, cache, None, *span)
 
+        if self.zero_first_embedding:
+            embedded = jnp.where(start + jnp.arange(len(states))[:, None] == 0, 0, embedded)
         return on_shards(run, self, cache, embedded, states, start, num_valid)
 
     def read_out(self, states: Float[Array, "T N hidden"]) -> Float[Array, "T hidden"]:
@@ -116,12 +120,16 @@ class DeepseekMTP(StepwiseHead):
             name = tensor_names.ours(name).removeprefix("mtp.0.")
             return name if name.partition(".")[0] in _OUTSIDE_THE_LAYER else f"layer.{name}"
 
-        head = cls.describe(saved, target)
-        return head.filled_for(target, saved, mtp_tensors(saved, tensors), rename)
+        head, own = cls.describe(saved, target), mtp_tensors(saved, tensors)
+        # A head that was saved alone, and without this key, was trained with that embedding.
+        is_published = len(own) < len(tensors)
+        head.zero_first_embedding = read(saved, "zero_first_embedding", FLAG, is_published)
+        return head.filled_for(target, saved, own, rename)
 
     def export(self) -> tuple[Json, dict[str, np.ndarray]]:
         tensors = {f"mtp.0.{k.removeprefix('layer.')}": v for k, v in tensors_of(self).items()}
         config = self.config.to_json() | {"num_nextn_predict_layers": 1}
+        config["zero_first_embedding"] = self.zero_first_embedding
         return config, tensor_names.published(tensors)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -11,19 +12,21 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
-from jaxspec.models.checkpoints.checkpoint import Tensors
+from jaxspec.models.checkpoints.checkpoint import Checkpoint, Tensors
 from jaxspec.models.checkpoints.config_keys import Json, architectures_of
-from jaxspec.models.heads import eagle3
+from jaxspec.models.heads import eagle3, mask_embedding
+from jaxspec.models.heads.base import in_order
 from jaxspec.models.heads.blocks import Block, BlockHead
 from jaxspec.models.heads.config import read_draft_vocab
 from jaxspec.models.heads.dflash_config import DFlashConfig
 from jaxspec.models.heads.targets import llama_config, takes_llama_layers
 from jaxspec.models.language_model import LanguageModel
-from jaxspec.models.layers import Linear, apply, norm
+from jaxspec.models.layers import Linear, apply, dtype_of, norm
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.layers import Layer, Layout
 from jaxspec.models.weights import Buffer, filled
 from jaxspec.ops.attention.kv_cache import KVCache
+from jaxspec.ops.embeddings import Embeddings
 from jaxspec.protocols import Branches
 
 Cache = tuple[KVCache, ...]
@@ -34,6 +37,7 @@ _NEW_LAYERS, _NEW_BLOCK_SIZE = 2, 4
 class DFlash(BlockHead):
     kind = "dflash"
     samples_by_default = False
+    reads_mask_file: ClassVar[bool] = True
     config_class: ClassVar[Any] = DFlashConfig
     architectures: ClassVar[tuple[str, ...]] = (DFlashConfig.architecture,)
 
@@ -63,18 +67,23 @@ class DFlash(BlockHead):
 
     @classmethod
     def for_target(
-        cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
+        cls,
+        target: LanguageModel,
+        ids_by_frequency: Int[np.ndarray, " vocab"],
+        *,
+        rngs: nnx.Rngs,
+        **changes: Any,
     ) -> Self:
         """The rarest token serves as its mask."""
         config = cls.config_class(
             cls._new_layers(target),
-            cls.taps_for(target),
+            in_order(cls.taps_for(target)),
             target.config.num_layers,
             _NEW_BLOCK_SIZE - cls.config_class.from_anchor,
             mask_token=int(ids_by_frequency[-1]),
             **cls._new_options(target),
         )
-        return cls(config, dtype=target.dtype, rngs=rngs)
+        return cls(dataclasses.replace(config, **changes), dtype=target.dtype, rngs=rngs)
 
     @classmethod
     def _new_layers(cls, target: LanguageModel) -> LlamaConfig:
@@ -104,13 +113,20 @@ class DFlash(BlockHead):
         pairs = zip(self.layers, cache, strict=True)
         return tuple(layer.self_attn.write(context, own, layout) for layer, own in pairs)
 
+    def embed(self, embeddings: Embeddings, anchor: Int[Array, ""]) -> Float[Array, "size hidden"]:
+        embedded = super().embed(embeddings, anchor)
+        if (own := vars(self).get("mask_embedding")) is None:
+            return embedded
+        is_mask = self.block.tokens(anchor) == self.block.mask_token
+        return jnp.where(is_mask[:, None], own[...][None].astype(embedded.dtype), embedded)
+
     def read_block(
         self, cache: Cache, embedded: Float[Array, "size hidden"], anchor: Int[Array, ""]
     ) -> tuple[Float[Array, "size hidden"], Cache]:
-        def layout_of(window: int | None, within: Array) -> Layout:
+        def layout_of(reach: Any, within: Any) -> Layout:
             branches = Branches(jnp.int32(0), jnp.arange(len(within)), within)
             layout = Layout.of(len(within), cache[0].capacity, anchor, None, branches)
-            return layout._replace(window=None if window is None else window + within.sum(axis=1))
+            return layout._replace(window=None if reach is None else reach + within.sum(axis=1))
 
         return self._run_layers(cache, embedded, layout_of)
 
@@ -127,8 +143,9 @@ class DFlash(BlockHead):
 
         is_own = np.kron(np.eye(count, dtype=bool), np.ones((size, size), bool))
 
-        def layout_of(window: int | None, within: Array) -> Layout:
-            context = (behind > 0) & (behind <= (window or length))
+        def layout_of(reach: Any, within: Any) -> Layout:
+            farthest = length if reach is None else jnp.tile(reach, count)[:, None]
+            context = (behind > 0) & (behind <= farthest)
             mask = jnp.hstack([context, is_own & jnp.tile(within, (count, count))])
             branches = Branches(jnp.int32(length), positions, mask)
             return Layout.of(count * size, cache[0].capacity, length, None, branches)
@@ -153,7 +170,22 @@ class DFlash(BlockHead):
         return head
 
     def export(self) -> tuple[Json, dict[str, np.ndarray]]:
-        return self.config.to_json(), self.tensors_with_t2d(self.config.layers.vocab_size)
+        tensors = self.tensors_with_t2d(self.config.layers.vocab_size)
+        tensors.pop("mask_embedding", None)  # it has a file of its own
+        return self.config.to_json(), tensors
+
+    def read_other_files(self, checkpoint: Checkpoint) -> None:
+        config, name = self.config, mask_embedding.FILE
+        if self.reads_mask_file and (path := checkpoint.fetch(name) / name).is_file():
+            embedding = mask_embedding.read(path, config.mask_token, config.layers.hidden_size)
+            self.mask_embedding = Buffer(jnp.asarray(embedding, dtype_of(self)))
+
+    def write_other_files(self, folder: Path) -> list[Path]:
+        if (own := vars(self).get("mask_embedding")) is None:
+            return []
+        path = folder / mask_embedding.FILE
+        mask_embedding.write(path, self.config.mask_token, np.array(own[...], np.float32))
+        return [path]
 
     @classmethod
     def _new_options(cls, target: LanguageModel) -> Json:
@@ -166,12 +198,22 @@ class DFlash(BlockHead):
         self,
         cache: Cache,
         x: Float[Array, "T hidden"],
-        layout_of: Callable[[int | None, Bool[Array, "size size"]], Layout],
+        layout_of: Callable[[Any, Any], Layout],
     ) -> tuple[Float[Array, "T hidden"], Cache]:
         """The blocks' entries in the cache are scratch, past the context."""
-        config, caches = self.config, []
+        caches = []
         for number, (layer, own) in enumerate(zip(self.layers, cache, strict=True)):
-            within = jnp.tri(config.block_size, dtype=bool) | (number not in config.causal_layers)
-            x, own = layer(x, own, layout_of(config.layers.window_of(number), within))
+            x, own = layer(x, own, layout_of(*self._seen_in(number)))
             caches.append(own)
         return self.norm(x), tuple(caches)
+
+    def _seen_in(self, layer: int) -> tuple[Int[Array, " size"] | None, Bool[Array, "size size"]]:
+        """How many context positions each slot sees, if not all; and which slots it sees."""
+        config, slots = self.config, jnp.arange(self.config.block_size)
+        distances, window = slots[:, None] - slots[None], config.layers.window_of(layer)
+        within = (distances >= 0) | (layer not in config.causal_layers)
+        if window is None:
+            return None, within
+        if config.window_from_anchor:
+            return jnp.full_like(slots, window), within
+        return jnp.maximum(window - 1 - slots, 0), within & (abs(distances) < window)

@@ -16,7 +16,7 @@ from jaxspec.models.checkpoints.config_keys import (
     read,
     section,
 )
-from jaxspec.models.heads.config import layers_to_json, read_layers
+from jaxspec.models.heads.config import VERSION, layers_to_json, read_layers
 from jaxspec.models.llama.config import FIXED, LlamaConfig
 
 _FIXED = {key: value for key, value in FIXED.items() if key != "is_causal"} | {
@@ -34,17 +34,21 @@ _FIXED = {key: value for key, value in FIXED.items() if key != "is_causal"} | {
 # The other keys of `dflash_config` that are understood. The last is only for training.
 _NESTED = (
     *("block_size", "mask_token_id", "num_target_layers", "target_layer_ids", "sample_from_anchor"),
-    *("is_causal", "causal", "use_swa", "swa_window_size", "confidence_head_alpha"),
+    *("is_causal", "causal", "use_swa", "swa_window_size", "window_from_anchor"),
+    "confidence_head_alpha",
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class DFlashConfig:
-    """The block is as in `Block`. A sliding layer's window counts back from the anchor.
+    """The block is as in `Block`.
 
     Attributes:
         causal_layers: Those in which a slot sees no later slot.
         draft_vocab_size: None borrows the target's output layer.
+        window_from_anchor: Whether every slot of a sliding layer sees the `window` positions before
+            the anchor, as `speculators` trains. Otherwise a window counts from each slot and
+            includes it, as in vLLM and SGLang.
     """
 
     architecture: ClassVar[str] = "DFlashDraftModel"
@@ -61,6 +65,7 @@ class DFlashConfig:
     causal_layers: tuple[int, ...] = ()
     draft_vocab_size: int | None = None
     own_embedding: bool = False
+    window_from_anchor: bool = dataclasses.field(default=False, repr=False, kw_only=True)
 
     @classmethod
     def from_json(cls, saved: Json) -> Self:
@@ -70,6 +75,11 @@ class DFlashConfig:
         unknown = [key for key in nested if key not in (*_NESTED, *cls.extra_keys)]
         check_options(nested, {key: fixed.get(key) for key in unknown})
         options = saved | nested
+        for key in cls.extra_keys.keys() & saved.keys():
+            if saved[key] not in (None, options[key]):
+                raise CheckpointError(
+                    f"{key} is {saved[key]!r}, and {options[key]!r} inside dflash_config"
+                )
         layers, causal_layers = _read_attention(saved, options)
         depth = read(options, "num_target_layers", SIZE, None)
         if (mask := read(options, "mask_token_id", COUNT)) >= layers.vocab_size:
@@ -79,6 +89,10 @@ class DFlashConfig:
         usual = not read(options, "dspark_bonus_anchor", FLAG, not cls.from_anchor)
         from_anchor = read(options, "sample_from_anchor", FLAG, usual)
         own = {k: read(options, k, kind, getattr(cls, k)) for k, kind in cls.extra_keys.items()}
+        if layers.sliding_layers:
+            # A head that jaxspec saved without this key counted from its anchor.
+            was_trained_so = VERSION in saved or "transformer_layer_config" in saved
+            own["window_from_anchor"] = read(options, "window_from_anchor", FLAG, was_trained_so)
         block_size = read(options, "block_size", integer_from(2 - from_anchor))
         taps = _read_taps(options, layers.num_layers)
         return cls(layers, taps, depth, block_size, mask, from_anchor, causal_layers, **own)
@@ -87,14 +101,21 @@ class DFlashConfig:
         nested: Json = {"mask_token_id": self.mask_token}
         nested |= {"target_layer_ids": [tap - 1 for tap in self.taps], **self.fixed_keys}
         nested |= {key: getattr(self, key) for key in self.extra_keys}
-        if self.causal_layers != self.layers.sliding_layers:
-            nested["causal"] = bool(self.causal_layers)
+        if self.layers.sliding_layers:
+            nested["window_from_anchor"] = self.window_from_anchor
         saved = layers_to_json(self.layers) | {
             "architectures": [self.architecture],
             "block_size": self.block_size,
             "num_target_layers": self.num_target_layers,
             "dflash_config": nested,
         }
+        if self.causal_layers != self.layers.sliding_layers:
+            if 0 < len(self.causal_layers) < self.layers.num_layers:
+                raise ValueError(
+                    "a saved head's causal_layers must be none, all or the sliding ones; "
+                    f"got {self.causal_layers}"
+                )
+            saved["is_causal"] = nested["causal"] = bool(self.causal_layers)
         if self.from_anchor != type(self).from_anchor:
             saved["sample_from_anchor"] = self.from_anchor
         return saved | ({"draft_vocab_size": size} if (size := self.draft_vocab_size) else {})
@@ -130,6 +151,6 @@ def _read_attention(saved: Json, options: Json) -> tuple[LlamaConfig, tuple[int,
     if read(options, "use_swa", FLAG, False) and not layers.sliding_layers:
         window = window or read(saved, "sliding_window", SIZE)
         layers = dataclasses.replace(layers, window=window, sliding_layers=every)
-    stated = read(options, "is_causal", FLAG, None)
-    stated = read(options, "causal", FLAG, None) if stated is None else stated
+    stated, fallback = (read(options, key, FLAG, None) for key in ("is_causal", "causal"))
+    stated = fallback if stated is None else stated
     return layers, causal if stated is None else every * stated

@@ -17,6 +17,7 @@ from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.llama.config import LlamaConfig
 
 _NEW_RANK = 256
+_NEW_WINDOW = 4  # the least in which all three slots see the target's latest state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +39,15 @@ class DSparkConfig(DFlashConfig):
     enable_confidence_head: bool = True
     confidence_head_with_markov: bool = True
 
+    def to_json(self) -> Json:
+        """SpecForge has these fields in `dflash_config`, and the engines at the top level."""
+        return super().to_json() | {key: getattr(self, key) for key in self.extra_keys}
+
 
 class DSpark(MarkovLinked, DFlash):
     kind = "dspark"
     samples_by_default = True
+    reads_mask_file = False  # nor do the engines, for this kind
     config_class: ClassVar[Any] = DSparkConfig
     architectures: ClassVar[tuple[str, ...]] = DSparkConfig.architecture, "Qwen3DSparkModel"
 
@@ -61,9 +67,14 @@ class DSpark(MarkovLinked, DFlash):
 
     @classmethod
     def for_target(
-        cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
+        cls,
+        target: LanguageModel,
+        ids_by_frequency: Int[np.ndarray, " vocab"],
+        *,
+        rngs: nnx.Rngs,
+        **changes: Any,
     ) -> Self:
-        head = super().for_target(target, ids_by_frequency, rngs=rngs)
+        head = super().for_target(target, ids_by_frequency, rngs=rngs, **changes)
         head.markov_head.start_from(target.embeddings)  # type: ignore[union-attr]
         return head
 
@@ -72,9 +83,9 @@ class DSpark(MarkovLinked, DFlash):
         """The first sees only the latest states, at full width, and need not learn to find them."""
         layers = super()._new_layers(target)
         return dataclasses.replace(
-            layers, num_kv_heads=layers.num_heads, window=2, sliding_layers=(0,)
+            layers, num_kv_heads=layers.num_heads, window=_NEW_WINDOW, sliding_layers=(0,)
         )
 
     @classmethod
     def _new_options(cls, target: LanguageModel) -> Json:
-        return {"markov_rank": min(_NEW_RANK, target.config.hidden_size), "markov_head_type": "rnn"}
+        return {"markov_rank": min(_NEW_RANK, target.config.hidden_size)}

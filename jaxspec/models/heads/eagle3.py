@@ -1,7 +1,7 @@
 """EAGLE-3 (Li et al., 2025): one decoder layer over a mix of the target's layers."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,8 +23,8 @@ from jaxspec.models.checkpoints.config_keys import (
     section,
 )
 from jaxspec.models.deepseek.v32.config import DeepseekV32Config
-from jaxspec.models.heads.base import StepwiseHead
-from jaxspec.models.heads.config import layers_to_json, read_draft_vocab, read_layers
+from jaxspec.models.heads.base import StepwiseHead, in_order, one_stream
+from jaxspec.models.heads.config import VERSION, layers_to_json, read_draft_vocab, read_layers
 from jaxspec.models.heads.targets import llama_config, takes_llama_layers
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, apply, dtype_of, norm
@@ -35,6 +35,7 @@ from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.protocols import Branches
 
 _VARIANTS = "norm_before_fc", "fc_norm", "norm_output", "norm_before_residual"
+_ARCHITECTURE = "LlamaForCausalLMEagle3"
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _NEW_DRAFT_VOCAB = 8192
 _FIXED = FIXED | {
@@ -49,7 +50,11 @@ _FIXED = FIXED | {
 
 @dataclasses.dataclass(frozen=True)
 class Eagle3Config:
-    """`draft_vocab_size=None` borrows the target's output layer."""
+    """`draft_vocab_size=None` borrows the target's output layer.
+
+    Attributes:
+        sglang_shift: What SGLang adds to the ids in `eagle_config`, for this head's target.
+    """
 
     layer: LlamaConfig
     taps: tuple[int, ...]
@@ -61,6 +66,7 @@ class Eagle3Config:
     fc_norm: bool = False
     norm_output: bool = False
     norm_before_residual: bool = False
+    sglang_shift: int = dataclasses.field(default=1, repr=False)
 
 
 def default_taps(num_layers: int) -> tuple[int, ...]:
@@ -109,15 +115,19 @@ class Eagle3(StepwiseHead):
 
     @classmethod
     def for_target(
-        cls, target: LanguageModel, ids_by_frequency: Int[np.ndarray, " vocab"], *, rngs: nnx.Rngs
+        cls,
+        target: LanguageModel,
+        ids_by_frequency: Int[np.ndarray, " vocab"],
+        *,
+        rngs: nnx.Rngs,
+        **changes: Any,
     ) -> Self:
         """Its output layer starts as the target's, for the commonest tokens."""
         sizes, ids = llama_config(target), np.sort(ids_by_frequency[:_NEW_DRAFT_VOCAB])
         layer = sizes.for_head(num_layers=1, qk_norm=False)
-        config = Eagle3Config(
-            layer, cls.taps_for(target), sizes.hidden_size, len(ids), sizes.num_layers
-        )
-        head = cls(config, dtype=target.dtype, rngs=rngs)
+        taps = in_order(cls.taps_for(target))
+        config = Eagle3Config(layer, taps, sizes.hidden_size, len(ids), sizes.num_layers)
+        head = cls(dataclasses.replace(config, **changes), dtype=target.dtype, rngs=rngs)
         head.d2t[...] = jnp.asarray(ids - np.arange(len(ids)), jnp.int32)
         head.lm_head.weight[...] = target.embeddings.output_weight[ids]
         return head
@@ -143,8 +153,8 @@ class Eagle3(StepwiseHead):
 
     def project(self, features: list[Array]) -> Float[Array, "T hidden"]:
         if self.config.fc_norm:
-            features = [own(x) for own, x in zip(self.fc_norm, features, strict=True)]
-        x = jnp.concatenate(features, axis=-1)
+            features = [own(one_stream(x)) for own, x in zip(self.fc_norm, features, strict=True)]
+        x = self.join(features)
         return apply(self.fc, self.input_norm(x) if self.config.norm_before_fc else x)
 
     def advance(
@@ -182,14 +192,16 @@ class Eagle3(StepwiseHead):
         check_options(saved, _FIXED)
         check_options(nested, _FIXED)
         draft_vocab_size, tensors = read_draft_vocab(saved, tensors, layer.vocab_size)
+        taps, is_latent = _read_taps(saved, target), isinstance(target.config, DeepseekV32Config)
         config = Eagle3Config(
             layer,
-            _read_taps(saved, target),
+            taps,
             read(saved, "target_hidden_size", SIZE, None) or layer.hidden_size,
             draft_vocab_size,
             read(saved, "num_target_layers", SIZE, None),
             "embed_tokens.weight" in tensors,
             **{name: read(saved | nested, name, FLAG, False) for name in _VARIANTS},
+            sglang_shift=int(not is_latent or taps[0] == 2),
         )
         head = filled(
             lambda rngs: cls(config, dtype=target.dtype, rngs=rngs),
@@ -202,12 +214,18 @@ class Eagle3(StepwiseHead):
 
     def export(self) -> tuple[Json, dict[str, np.ndarray]]:
         config, tensors = self.config, self.tensors_with_t2d(self.config.layer.vocab_size)
-        return layers_to_json(config.layer) | {
-            "architectures": ["LlamaForCausalLMEagle3"],
+        layer, saved = config.layer, layers_to_json(config.layer)
+        if saved["model_type"] == "llama" and layer.hidden_size % layer.num_heads:
+            # transformers refuses such a Llama. The engines choose a layer by the architecture.
+            saved["model_type"] = "qwen3"
+        return saved | {
+            "architectures": ["Eagle3Qwen3ForCausalLM" if layer.qk_norm else _ARCHITECTURE],
+            "tie_word_embeddings": False,  # or SGLang would drop the head's output layer
             "draft_vocab_size": config.draft_vocab_size,
             "target_hidden_size": config.target_hidden_size,
             "num_target_layers": config.num_target_layers,
-            "eagle_config": {_LAYER_IDS: [tap - 1 for tap in self.taps]},
+            _LAYER_IDS: list(self.taps),  # for vLLM
+            "eagle_config": {_LAYER_IDS: [tap - config.sglang_shift for tap in self.taps]},
             **{name: getattr(config, name) for name in _VARIANTS},
         }, tensors
 
@@ -215,12 +233,13 @@ class Eagle3(StepwiseHead):
 def _read_taps(saved: Json, target: LanguageModel) -> tuple[int, ...]:
     """vLLM names the layers that states enter, and SGLang those that they leave."""
     nested = section(saved, "eagle_config")
-    if ids := read(nested, _LAYER_IDS, list_of(integer_from(-2)), None):
+    entering = read(saved, _LAYER_IDS, list_of(integer_from(-1)), None)
+    ids, is_ours = read(nested, _LAYER_IDS, list_of(integer_from(-2)), None), VERSION in saved
+    if ids and not (entering and is_ours):
         # For DeepSeek-V3's family SGLang does so only if they start at 1.
         is_latent = isinstance(target.config, DeepseekV32Config)
-        are_left = not is_latent or ids[0] == 1 or "jaxspec_format_version" in saved
+        are_left = not is_latent or ids[0] == 1 or is_ours
         return tuple(i + are_left for i in ids)
-    entering = read(saved, _LAYER_IDS, list_of(integer_from(-1)), None)
     entering = entering or read(nested, "layer_ids", list_of(integer_from(-1)), None)
     return tuple(entering or default_taps(target.config.num_layers))
 
@@ -235,6 +254,6 @@ def _read_layer(saved: Json, tensors: Tensors) -> LlamaConfig:
     is_qwen = any(
         name.endswith(("_proj.bias", "q_norm.weight", "k_norm.weight")) for name in tensors
     )
-    if architectures_of(saved) == ["LlamaForCausalLMEagle3"] and not is_qwen:
+    if architectures_of(saved) == [_ARCHITECTURE] and not is_qwen:
         return dataclasses.replace(layer, qkv_bias=layer.output_bias, qk_norm=False)
     return layer

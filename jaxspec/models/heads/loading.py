@@ -14,7 +14,9 @@ from flax import nnx
 from jaxspec.drafters.stepwise import ModelDrafter
 from jaxspec.models.checkpoints.checkpoint import Checkpoint, CheckpointError, Source
 from jaxspec.models.checkpoints.config_keys import check_options, describe_architecture
+from jaxspec.models.heads import mask_embedding
 from jaxspec.models.heads.base import Head
+from jaxspec.models.heads.config import VERSION
 from jaxspec.models.heads.deepseek_dspark import DeepseekDSpark
 from jaxspec.models.heads.deepseek_mtp import DeepseekMTP
 from jaxspec.models.heads.dflash import DFlash
@@ -42,8 +44,7 @@ HEADS: tuple[type[Head], ...] = (
     DeepseekDSpark,
 )
 
-# Written into a saved head's config. A head without the key has version 1.
-_FORMAT = {"jaxspec_format_version": 1}
+_FORMAT = {VERSION: 1}  # which a head without the key has too
 _FLAX_LAYERS = nnx.List, nnx.Embed, nnx.RMSNorm, nnx.LayerNorm
 
 
@@ -87,6 +88,7 @@ def load_head(
     check_options(checkpoint.config, _FORMAT)
     head = cls.restore(checkpoint.config, checkpoint.tensors(), target)
     head.check_target(target)
+    head.read_other_files(checkpoint)
     return head
 
 
@@ -105,7 +107,7 @@ def load_drafter(
 
 
 def save_head(head: Head, folder: Source) -> None:
-    """Writes `config.json` and `model.safetensors`, both or neither, and replaces nothing."""
+    """Writes `config.json` and the weights, all or none, and replaces nothing."""
     _check_layers_are_ours(head)
     config, tensors = head.export()
     folder = vacant_folder(folder)
@@ -116,7 +118,7 @@ def save_head(head: Head, folder: Source) -> None:
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write to {folder}: {error}") from error
         settings.write_text(json.dumps(config | _FORMAT, indent=2) + "\n")
-        _move_all([weights, settings], folder)
+        _move_all([weights, *head.write_other_files(Path(staging)), settings], folder)
 
 
 def vacant_folder(folder: Source) -> Path:
@@ -127,7 +129,8 @@ def vacant_folder(folder: Source) -> Path:
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise type(error)(f"cannot write to the folder {path}: {error.strerror}") from error
-    if taken := [*path.glob("config.json"), *path.glob("*.safetensors")]:
+    names = "config.json", "*.safetensors", mask_embedding.FILE
+    if taken := [file for name in names for file in path.glob(name)]:
         raise FileExistsError(f"{taken[0]} exists; choose another folder, or remove it")
     return path
 

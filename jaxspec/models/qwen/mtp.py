@@ -12,6 +12,7 @@ from jaxtyping import Int
 from jaxspec.models.checkpoints.checkpoint import CheckpointError, Tensors
 from jaxspec.models.checkpoints.config_keys import COUNT, TEXT, Json, check_options, read
 from jaxspec.models.checkpoints.storage import unstack_experts
+from jaxspec.models.heads.config import VERSION
 from jaxspec.models.heads.mtp import MTP
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.qwen.config import Qwen35Config
@@ -59,7 +60,7 @@ class Qwen35MTP(MTP):
 
     @classmethod
     def serves_another_model(cls, saved: Json, target_config: Any) -> bool:
-        own, is_alone = Qwen35Config.from_json(saved, {}), "jaxspec_format_version" in saved
+        own, is_alone = Qwen35Config.from_json(saved, {}), VERSION in saved
         sizes = [(each.hidden_size, each.num_layers) for each in (own, target_config)]
         return not is_alone and sizes[0] != sizes[1]
 
