@@ -22,6 +22,8 @@ def bind(function: Callable[..., Any], weights: tuple[Any, ...]) -> Callable[...
     """The result is ready once it has been through `trace`."""
     if not callable(function):
         raise TypeError(f"expected a function or a callable module; got {function!r:.80}")
+    if isinstance(function, captures.JITTED):  # it may have been traced with older weights
+        return bind(function.__wrapped__, weights)  # type: ignore[attr-defined]
     if isinstance(function, types.MethodType) and _holds_only_arrays(function.__self__):
         function, weights = function.__func__, (function.__self__, *weights)
     elif not jax.tree_util.all_leaves([function]):

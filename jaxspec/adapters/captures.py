@@ -18,7 +18,7 @@ Parts = dict[Hashable, Any]
 
 # Their objects hold none of a user's weights, and lead to most of the interpreter's heap.
 _LIBRARIES = {"jax", "jaxlib", "numpy", *sys.stdlib_module_names}
-_JITTED = type(jax.jit(abs))
+JITTED = type(jax.jit(abs))
 
 
 def find(function: Callable[..., Any], used: list[Any]) -> Places:
@@ -78,7 +78,7 @@ def _open(node: Any) -> tuple[Parts, Callable[[Parts], Any]]:
     if isinstance(node, functools.partial):
         parts = [node.func, node.args, node.keywords]
         return in_order(parts, lambda f, args, options: functools.partial(f, *args, **options))
-    if isinstance(node, _JITTED):  # its own cache would be stale, and the caller compiles anyway
+    if isinstance(node, JITTED):  # its own cache would be stale, and the caller compiles anyway
         return in_order([node.__wrapped__], lambda function: function)  # type: ignore[attr-defined]
     if isinstance(node, types.FunctionType):
         return _open_function(node)
