@@ -21,6 +21,7 @@ def penalties(
     frequency: ArrayLike = 0.0,
     presence: ArrayLike = 0.0,
     count_prompt: bool = False,
+    like_vllm: bool = False,
 ) -> Processor:
     """Discourages the tokens that the output already holds.
 
@@ -30,6 +31,7 @@ def penalties(
         frequency: Subtracted once for each occurrence.
         presence: Subtracted once.
         count_prompt: Count the prompt's tokens too, as transformers' repetition penalty does.
+        like_vllm: Apply `repetition` first, and to the prompt's tokens too, as vLLM does.
 
     Examples:
         >>> context = Context(jnp.array([2, 0, 0, -1]), 3, prompt_length=1)
@@ -41,7 +43,8 @@ def penalties(
         lowest = 0 if name == "repetition" else -math.inf
         if np.ndim(value) or not (checks.is_traced(value) or lowest < np.float32(value) < math.inf):
             raise ValueError(f"{name} must be one finite number above {lowest}; got {value!r}")
-    return Partial(_penalise, *map(jnp.float32, given.values()), jnp.bool_(count_prompt))
+    switches = map(jnp.bool_, (count_prompt, like_vllm))
+    return Partial(_penalise, *map(jnp.float32, given.values()), *switches)
 
 
 def logit_bias(biases: Mapping[int, float], vocab_size: int) -> Processor:
@@ -55,7 +58,7 @@ def logit_bias(biases: Mapping[int, float], vocab_size: int) -> Processor:
 
 
 def min_length(count: int) -> Processor:
-    """Bans the stop tokens until the output has `count` tokens."""
+    """Bans the stop tokens until the output has `count` tokens, unless nothing else is left."""
     return Partial(_ban_stops, np.int32(min(checks.count("count", count, 0), 2**31 - 1)))
 
 
@@ -69,15 +72,21 @@ def _penalise(
     frequency: Array,
     presence: Array,
     count_prompt: Array,
+    like_vllm: Array,
     logits: Float[Array, " vocab"],
     context: Context,
 ) -> Float[Array, " vocab"]:
-    places = jnp.arange(len(context.tokens))
-    counted = (count_prompt | (places >= context.prompt_length)) & (places < context.length)
-    counts = jnp.zeros(len(logits), jnp.int32).at[context.tokens].add(counted.astype(jnp.int32))
-    lowered = logits - frequency * counts - presence
-    lowered = jnp.where(lowered > 0, lowered / repetition, lowered * repetition)
-    return jnp.where(counts > 0, lowered, logits)
+    def count_from(start: Array) -> Array:
+        places = jnp.arange(len(context.tokens))
+        counted = ((places >= start) & (places < context.length)).astype(jnp.int32)
+        return jnp.zeros(len(logits), jnp.int32).at[context.tokens].add(counted)
+
+    counts = count_from(jnp.where(count_prompt, 0, context.prompt_length))
+    repeats = count_from(jnp.where(count_prompt | like_vllm, 0, context.prompt_length)) > 0
+    penalty = jnp.where(counts > 0, frequency * counts + presence, 0)
+    lowered = logits - jnp.where(like_vllm, 0, penalty)
+    scaled = jnp.where(lowered > 0, lowered / repetition, lowered * repetition)
+    return jnp.where(repeats, scaled, lowered) - jnp.where(like_vllm, penalty, 0)
 
 
 def _add_bias(bias: Array, logits: Array, _: Context) -> Array:
@@ -86,4 +95,5 @@ def _add_bias(bias: Array, logits: Array, _: Context) -> Array:
 
 def _ban_stops(count: Array, logits: Array, context: Context) -> Array:
     is_short = context.length - context.prompt_length < count
-    return jnp.where(is_short & is_stop(context.stop_tokens, len(logits)), -jnp.inf, logits)
+    others = jnp.where(is_stop(context.stop_tokens, len(logits)), -jnp.inf, logits)
+    return jnp.where(is_short & jnp.isfinite(others).any(), others, logits)

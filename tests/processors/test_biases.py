@@ -52,6 +52,12 @@ def test_each_node_sees_its_own_path_alone():
         (processors.penalties(repetition=2.0), [2, -8, 4, 4]),
         (processors.penalties(repetition=2.0, count_prompt=True), [2, -8, 2, 4]),
         (processors.penalties(frequency=1.0, presence=0.5), [1.5, -5.5, 4, 4]),
+        # 4 / 2 - 2.5, -4 * 2 - 1.5, and the prompt's 4 / 2.
+        (
+            processors.penalties(repetition=2.0, frequency=1.0, presence=0.5, like_vllm=True),
+            [-0.5, -9.5, 2, 4],
+        ),
+        (processors.penalties(repetition=2.0, frequency=1.0, presence=0.5), [0.75, -11, 4, 4]),
         (
             processors.chain(
                 processors.logit_bias({0: 2, 3: -np.inf}, 4), processors.penalties(repetition=2.0)
@@ -97,6 +103,8 @@ def test_each_prompt_has_its_own_processor_and_logprobs(logprobs):
         ),
         (lambda: processors.logit_bias({4: 1.0}, 4), "biases must hold ids from 0 to 3"),
         (lambda: processors.logit_bias({1: np.nan}, 4), "biases must be finite or -inf"),
+        (lambda: processors.after("</think>", print), "tokens must be a list of token ids"),
+        (lambda: processors.after([], print), "tokens must have at least one token"),
         (lambda: processors.chain(0.5), "processor must be a function"),
     ],
 )

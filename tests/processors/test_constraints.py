@@ -1,16 +1,19 @@
 import itertools
 import json
+import random
 import re
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxspec import Finish, ModelDrafter, Sampling, generate, models, processors
-from jaxspec.processors import automata, schemas
+from jaxspec.processors import Context, automata, schemas
+from tests.processors.pushdown import read
 from tests.support import assert_distributed, expected_probs
 from tests.toy import Trigram
 
@@ -43,7 +46,8 @@ patterns = st.recursive(
 @example("^a$|^b$")
 def test_an_automaton_accepts_what_python_matches(pattern):
     pieces = [b"a", b"b", b"ab", b"\xc3", b"\xa9", b"\xa9a"]
-    (moves, accepts), symbols = automata.over_tokens(automata.over_bytes(pattern), pieces)
+    (moves, accepts, *_), spellings = automata.over_tokens(automata.over_bytes(pattern), pieces)
+    symbols = spellings.symbols[spellings.classes, 0]
     for tokens in itertools.chain(*(itertools.product(range(6), repeat=n) for n in range(4))):
         state = automata.START
         for token in tokens:
@@ -83,59 +87,73 @@ def test_each_prompt_has_its_own_pattern_of_any_size():
     assert (long.tokens, long.num_steps, long.finish) == ([0] * 300 + [5], 61, Finish.STOP_TOKEN)
 
 
-leaves = st.sampled_from(
-    [
-        {"type": "integer", "description": "an annotation"},
-        {"type": ["number", "null", "boolean"]},
-        {"type": ["string", "null"], "minLength": 1, "maxLength": 3},
-        {"type": "string", "pattern": r"^\d|[$^]x$"},
-        {"type": "string", "format": "date"},
-        {"type": "string", "enum": ['a"\n', "d\\d", 1, "é|"]},
-        {"enum": [1, 10, 1.5, None, [True], {"k-1": '"'}]},
-        {"const": None},
-        {"type": "object", "additionalProperties": False},
-        {"$ref": "#/$defs/flag"},
+JSON_PIECES = [*'[]{}",:1e a', "]]]", '":{"', '"}],', '[{"', '":[[', "1]}", '"]', '","', "[]", ""]
+NESTED = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "object"}]}, "maxItems": 2}
+
+
+def follow(processor, tokens):
+    """Which tokens are allowed before each of these, and after the last."""
+    context = Context(jnp.zeros(1, int), 1, 1)
+
+    def step(state, token):
+        row = processor(jnp.zeros(len(JSON_PIECES)), context._replace(state=state))
+        return processor.advance(state, token), row == 0
+
+    return jax.lax.scan(step, processor.init(context), jnp.array([*tokens, 0]))[1]
+
+
+def test_tokens_push_and_pop_as_their_bytes_do():
+    automaton, rng = schemas.over_bytes(NESTED), random.Random(0)
+    tokens, expected, place, depths = [], [], (automata.START, ()), set()
+    for _ in range(600):
+        places = [read(automaton, piece.encode(), *place) for piece in JSON_PIECES[:-1]]
+        expected.append([state != automata.DEAD for state, _ in places] + [False])
+        unfinished = [token for token in np.flatnonzero(expected[-1]) if places[token][1]]
+        # An outer array that is full could only end.
+        roomy = [token for token in unfinished if len(places[token][1]) > 1]
+        tokens.append(rng.choice(roomy or unfinished))
+        place = places[tokens[-1]]
+        depths.add(len(place[1]))
+    assert max(depths) > 10
+    processor = processors.json_schema(NESTED, tokenizer_of(JSON_PIECES))
+    np.testing.assert_array_equal(follow(processor, tokens)[:-1], expected)
+
+
+def test_the_stack_is_bounded_and_unwinds_whole():
+    processor = processors.json_schema(json.dumps(NESTED), tokenizer_of(JSON_PIECES))
+    opening, closing = JSON_PIECES.index("["), JSON_PIECES.index("]]]")
+    allowed = np.asarray(follow(processor, [opening] * 128 + [closing] * 42 + [1, 1]))
+    assert allowed[:129, opening].tolist() == [True] * 128 + [False]
+    assert allowed[128:171, closing].tolist() == [True] * 42 + [False]
+    assert np.flatnonzero(allowed[:, -1]).tolist() == [len(allowed) - 1]
+
+
+@pytest.mark.slow
+def test_schemas_and_patterns_share_a_batch_and_drafts_inherit_the_stack():
+    tokenizer, target = tokenizer_of(JSON_PIECES), Trigram.random(0, len(JSON_PIECES))
+    schema = {"enum": [[{"a": [[1]]}, "]"], {"e": {"a": ["1", "1"]}}]}
+    each = [processors.json_schema(schema, tokenizer), processors.regex("1e1", tokenizer)]
+    options = {"processor": each, "stop_tokens": [len(JSON_PIECES) - 1], "n": 4}
+    results = generate(KEY, target, ModelDrafter(target), [[0], [0]], **options)
+    texts = [
+        "".join(JSON_PIECES[token] for token in result.tokens)
+        for result in itertools.chain(*results)
     ]
-)
+    assert all(json.loads(text) in schema["enum"] for text in texts[:4])
+    assert texts[4:] == ["1e1"] * 4
 
 
-def containers(inner):
-    properties = st.dictionaries(st.sampled_from(["a", 'b"', "c.\\", "é\n"]), inner, max_size=3)
-    return st.one_of(
-        st.builds(
-            lambda x, n: {"type": "array", "items": x, "minItems": n, "maxItems": 2},
-            inner,
-            st.integers(0, 2),
-        ),
-        st.builds(
-            lambda x, n: {"properties": x, "required": list(x)[n:]},
-            properties.filter(len),
-            st.integers(0, 3),
-        ),
-        st.builds(lambda x: {"type": "object", "additionalProperties": x}, inner),
-        st.builds(lambda *options: {"anyOf": list(options)}, inner, inner),
-    )
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_match_that_cannot_go_on_ends_before_the_minimum_length(order):
+    pair = processors.regex("a|ab", tokenizer_of(PIECES)), processors.min_length(8)
+    processor, context = processors.chain(*pair[::order]), Context(jnp.zeros(4, int), 1, 1, (STOP,))
 
+    def allowed(token, logits):
+        state = processor.advance(processor.init(context), token)
+        return np.flatnonzero(processor(logits, context._replace(state=state)) > -np.inf).tolist()
 
-@settings(max_examples=60)
-@given(st.recursive(leaves, containers, max_leaves=4))
-@example({"properties": {"any": {}, "list": {"type": "array"}}, "required": ["any"]})
-def test_whatever_a_schemas_automaton_accepts_is_valid_json(schema):
-    schema = schema | {"$defs": {"flag": {"type": "boolean"}}}
-    (moves, accepts), random = (
-        automata.over_bytes(schemas.to_pattern(schema)),
-        np.random.default_rng(0),
-    )
-    validator = jsonschema.Draft202012Validator(schema)
-    for _ in range(20):
-        state, text = automata.START, b""
-        while not (accepts[state] and (not moves[state].any() or random.random() < 0.3)):
-            after = random.choice(np.unique(moves[state][moves[state] != automata.DEAD]))
-            state, text = (
-                after,
-                text + bytes([random.choice(np.flatnonzero(moves[state] == after))]),
-            )
-        validator.validate(json.loads(text.decode()))
+    assert (allowed(0, jnp.zeros(5)), allowed(2, jnp.zeros(5))) == ([1], [STOP])
+    assert allowed(2, jnp.full(5, -jnp.inf)) == []
 
 
 @pytest.mark.parametrize(
@@ -144,22 +162,19 @@ def test_whatever_a_schemas_automaton_accepts_is_valid_json(schema):
         ("(?=a)b", "needs look-around"),
         ("(a", "is malformed"),
         ("c", "can spell no text"),
-        ({"type": "integer", "minimum": 3}, "'minimum' is not supported"),
-        ({"oneOf": [{"type": "null"}]}, "'oneOf' is not supported"),
-        ({"type": "string", "pattern": "a", "maxLength": 2}, "'maxLength' is not supported beside"),
-        ({"type": "string", "pattern": ".*"}, "can match a quote"),
-        ({"type": "string", "format": "email"}, "format must be one of"),
-        ({"type": "object", "required": ["z"]}, "requires 'z'"),
-        ({"type": "array", "items": {"$ref": "#"}}, "is recursive"),
-        ({"$ref": "other.json#/a"}, "names no part"),
-        ({"const": [{'k"': 0}]}, "a name must be words"),
-        ({"type": "text"}, "type must be among"),
+        ({"const": [["c"]]}, "can spell no text"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused(constraint, message):
     build = processors.regex if isinstance(constraint, str) else processors.json_schema
     with pytest.raises(ValueError, match=message):
-        build(constraint, tokenizer_of(PIECES))
+        build(constraint, tokenizer_of(JSON_PIECES))
+
+
+def test_a_table_that_is_too_large_is_refused():
+    words = ["".join(letters) for letters in itertools.product("abcdefghijkl", repeat=4)]
+    with pytest.raises(ValueError, match="would take over 1 GiB"):
+        processors.json_schema({"enum": [f"{x} {x}" for x in words[:9000]]}, tokenizer_of(words))
 
 
 @pytest.mark.hub
