@@ -25,7 +25,7 @@ def bind(function: Callable[..., Any], weights: tuple[Any, ...]) -> Callable[...
     if isinstance(function, captures.JITTED):  # it may have been traced with older weights
         return bind(function.__wrapped__, weights)  # type: ignore[attr-defined]
     if isinstance(function, types.MethodType) and _holds_only_arrays(function.__self__):
-        function, weights = function.__func__, (function.__self__, *weights)
+        weights, function = (function.__self__, *weights), function.__func__
     elif not jax.tree_util.all_leaves([function]):
         function, weights = operator.call, (function, *weights)
     return Partial(operator.call, _Function(_Code(function)), *weights)

@@ -72,7 +72,7 @@ def _open(node: Any) -> tuple[Parts, Callable[[Parts], Any]]:
         return node, node.__or__
     if not _is_leaf(node):
         parts, structure = jax.tree.flatten(node, is_leaf=lambda part: part is not node)
-        return in_order(parts, lambda *parts: structure.unflatten(parts))
+        return in_order(parts, lambda *parts: jax.tree.unflatten(structure, parts))
     if isinstance(node, types.MethodType):
         return in_order((node.__func__, node.__self__), types.MethodType)
     if isinstance(node, functools.partial):

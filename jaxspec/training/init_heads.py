@@ -22,13 +22,15 @@ def taps_for(kind: str, target: LanguageModel) -> tuple[int, ...]:
     return head_class(kind, target).taps_for(target)
 
 
-def new_head(
-    key: PRNGKeyArray, kind: str, target: LanguageModel, corpus: Corpus, **changes: Any
-) -> Head:
-    """A head with random weights, sized for the target and scaled for the corpus's states.
+def new_head(key: PRNGKeyArray, kind: str, target: LanguageModel, corpus: Corpus) -> Head:
+    """A head with random weights, sized for the target and scaled for the corpus's states."""
+    return make_head(key, kind, target, corpus, {})
 
-    `changes` replace fields of its config, for every kind but "mtp", whose config is the target's.
-    """
+
+def make_head(
+    key: PRNGKeyArray, kind: str, target: LanguageModel, corpus: Corpus, changes: dict[str, Any]
+) -> Head:
+    """`new_head`, with changes to its config."""
     ids = by_frequency(corpus, target.vocab_size)
     head = head_class(kind, target).for_target(target, ids, rngs=nnx.Rngs(key), **changes)
     check_taps(corpus, head)

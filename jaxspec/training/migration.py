@@ -15,7 +15,7 @@ from jaxspec.models.heads.eagle3 import Eagle3
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.training.checkpoints import digest
 from jaxspec.training.corpus import Corpus
-from jaxspec.training.init_heads import new_head
+from jaxspec.training.init_heads import make_head, new_head
 
 
 def head_digest(head: Head) -> str:
@@ -37,7 +37,7 @@ def as_first_released(key: PRNGKeyArray, head: Head, target: LanguageModel, corp
             changes |= {"layers": layers, "markov_head_type": "rnn"}
         if isinstance(head, DeepseekDSpark):
             changes["num_layers"] = 1
-        head = new_head(key, head.kind, target, corpus, **changes)
+        head = make_head(key, head.kind, target, corpus, changes)
     head = nnx.clone(head)
     if isinstance(head, DFlash):
         head.config = dataclasses.replace(head.config, window_from_anchor=True)
