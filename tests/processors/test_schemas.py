@@ -373,6 +373,7 @@ def test_a_schema_that_is_too_large_is_refused_in_seconds(schema):
         ({"type": "string", "format": "regex"}, "format 'regex' is not supported"),
         *[({"pattern": x}, "needs look-behind") for x in ("(?<=a)", r"(a)\1", r"\b", "[[:word:]]")],
         *[({"pattern": x}, "is malformed") for x in ("(a", "a)", "*", "a**", "[a", "a{2,1}")],
+        ({"pattern": r"\p{Klingon}"}, "unknown property"),
         ({"pattern": "(" * 2000 + ")" * 2000}, "nests too deeply"),
         ({"anyOf": [{"$ref": "#"}]}, "stands for itself"),
         ({"$ref": "other.json#/a"}, "names no part"),

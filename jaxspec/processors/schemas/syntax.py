@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 import numpy as np
-import regex
 
 from jaxspec.processors.schemas.grammar import Bits
 
@@ -78,7 +77,7 @@ def parse(pattern: str, is_ascii: bool) -> Syntax:
         atom = f"(?{flags}:{token})" if flags else token
         try:
             _compiled(atom)
-        except (re.error, regex.error) as error:
+        except re.error as error:
             raise refusal(f"is malformed at {token!r}: {error.msg}") from None
         return ("chars", atom)
 
@@ -94,7 +93,14 @@ def _python_escape(escape: re.Match[str]) -> str:
 
 def _compiled(atom: str) -> Any:
     # Only `regex` knows Unicode's properties, and only `re` has the classes of Python's validators.
-    return (regex if "\\p" in atom.lower() else re).compile(f"(?:{atom})+")
+    if "\\p" not in atom.lower():
+        return re.compile(f"(?:{atom})+")
+    import regex
+
+    try:
+        return regex.compile(f"(?:{atom})+")
+    except regex.error as error:
+        raise re.error(error.msg) from None
 
 
 @functools.lru_cache(256)
