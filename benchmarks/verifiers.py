@@ -15,7 +15,7 @@ import jaxspec
 from benchmarks.prompts import PROMPTS
 from jaxspec import models
 from jaxspec.commands.generate import DEFAULT_DRAFT, DEFAULT_TARGET
-from jaxspec.engine.inputs import pad_rows
+from jaxspec.engine.packing import pad_rows
 from jaxspec.protocols import Branches
 
 ROUNDS, COINS, CAPACITY = 12, 16, 128

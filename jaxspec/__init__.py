@@ -15,9 +15,10 @@ from jaxspec.dispatch import default_implementation
 from jaxspec.drafters.growing import SampledTree, TopKTree
 from jaxspec.drafters.lookup import NGramDrafter, SuffixDrafter
 from jaxspec.drafters.stepwise import ModelDrafter
+from jaxspec.engine.engine import Engine
 from jaxspec.engine.generate import generate
 from jaxspec.engine.prompt_cache import PromptCache
-from jaxspec.engine.request import Generation
+from jaxspec.engine.request import Generation, Request
 from jaxspec.ops.attention.api import paged_attention
 from jaxspec.ops.sampling.api import probabilities, sample
 from jaxspec.ops.sparse.attention import sparse_attention
@@ -32,6 +33,7 @@ from jaxspec.protocols import Draft, Drafter, Model
 __all__ = [
     "Draft",
     "Drafter",
+    "Engine",
     "Finish",
     "Generation",
     "IndexCache",
@@ -41,6 +43,7 @@ __all__ = [
     "ModelDrafter",
     "NGramDrafter",
     "PromptCache",
+    "Request",
     "SampledTree",
     "Sampling",
     "State",
@@ -73,7 +76,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These load Flax or chex, so they wait until they are asked for.
+    # These load Flax, so they wait until they are asked for.
     if name in ("models", "testing", "training"):
         return importlib.import_module(f"jaxspec.{name}")
     raise AttributeError(f"module 'jaxspec' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 from collections.abc import Sequence
 
@@ -32,5 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     # Imports and tracing make many objects that live on, which each full collection would scan.
     gc.set_threshold(200_000, 50, 100)
+    # JAX would leave a quarter of a GPU unused, where the KV cache could be.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.94")
     keep_compiled_programs()
     sys.exit(main())

@@ -3,8 +3,9 @@
 Each is a pytree, so that `jit` takes its weights as arguments and not as constants.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -72,6 +73,20 @@ class TappedModel(Model, Protocol):
 
         Tap i is the residual stream after i layers, and -1 is that after the final norm.
         """
+
+
+class ModelHints(Protocol):
+    """What a model may also declare. Each is false unless it does.
+
+    Attributes:
+        has_unknown_limit: It may lack any position beyond the prompt and the budget.
+        needs_exact_capacity: It is shown every position of its capacity, which is not rounded up.
+        has_parallel_branches: Its step has many small launches that do not depend on one another.
+    """
+
+    has_unknown_limit: bool
+    needs_exact_capacity: bool
+    has_parallel_branches: bool
 
 
 class Branches(NamedTuple):
@@ -158,8 +173,25 @@ class Drafter(Protocol):
         """Drafts what follows `tokens[:length]`, given the caller's settings."""
 
 
+class DrafterHints(Protocol):
+    """What a drafter may also declare.
+
+    Attributes:
+        num_drafts: With "auto", it is a dataclass whose copies have other values in this field.
+        max_drafts: The most that "auto" may choose.
+        model: What it drafts with, whose `ModelHints` then hold too.
+    """
+
+    num_drafts: int | Literal["auto"]
+    max_drafts: int
+    model: Any
+
+
 class IncrementalDrafter(Drafter, Protocol):
-    """A drafter whose state is a cache, like a model's. `generate` pages it and reuses prefixes."""
+    """A drafter whose state is a cache, like a model's, whose prefixes the engine reuses.
+
+    In either kind of cache, the engine keeps every `PagedCache` in pools that sequences share.
+    """
 
     @property
     def lookahead(self) -> int:
@@ -200,6 +232,16 @@ class ObservingDrafter(Drafter, Protocol):
         """
 
 
+class HeadState(NamedTuple):
+    """An `ObservingDrafter`'s state, if `observe` needs only the cache and replaces `latest`.
+
+    With a paged cache, the engine can then show it all the tokens of several prompts at once.
+    """
+
+    cache: Any
+    latest: Float[Array, "*state"]  # predicts the first draft
+
+
 class GuidedDrafter(Drafter, Protocol):
     """A drafter that applies the caller's processor too, so that it drafts what may be accepted."""
 
@@ -220,7 +262,7 @@ class RememberingDrafter(Drafter, Protocol):
     """A drafter that learns from finished texts. Its state must not depend on what it holds."""
 
     def remember(self, prompt: Sequence[int], output: Sequence[int]) -> None:
-        """Changes the drafter's NumPy arrays in place. `generate` calls it between steps."""
+        """Changes the drafter's NumPy arrays in place. The engine calls it between steps."""
 
 
 class Context(NamedTuple):
@@ -268,3 +310,57 @@ class Guide(Protocol):
 
     def after(self, token: Int[Array, ""]) -> "Guide":
         """The guide one token further on."""
+
+
+class Traits(NamedTuple):
+    """Which of the optional parts of these protocols a target and its drafter have.
+
+    Attributes:
+        lacks: The members of a `Model` that the target does not have.
+        max_rollback: The least of the two's.
+        taps: Those of an `ObservingDrafter`, or else None.
+    """
+
+    lacks: tuple[str, ...]
+    is_tapped: bool
+    reads_trees: bool
+    has_unknown_limit: bool
+    needs_exact_capacity: bool
+    has_parallel_branches: bool
+    max_rollback: int | None
+    proposes: bool
+    is_auto: bool
+    max_drafts: int | None
+    is_incremental: bool
+    taps: tuple[int, ...] | None
+    is_guided: bool
+    remembers: bool
+
+
+def traits(target: Any, drafter: Any = None) -> Traits:
+    """The one place that asks what a model or a drafter has."""
+    members = "vocab_size", "max_length", "max_rollback", "stop_tokens", "init_cache", "extend"
+    models, propose = (target, getattr(drafter, "model", None)), getattr(drafter, "propose", None)
+    rollbacks: list[Any] = [getattr(each, "max_rollback", None) for each in (target, drafter)]
+    num_drafts = getattr(drafter, "num_drafts", None)
+    return Traits(
+        lacks=tuple(name for name in members if not hasattr(target, name)),
+        is_tapped=hasattr(target, "extend_tapped"),
+        reads_trees=hasattr(target, "compact"),
+        has_unknown_limit=any(getattr(each, "has_unknown_limit", False) for each in models),
+        needs_exact_capacity=any(getattr(each, "needs_exact_capacity", False) for each in models),
+        has_parallel_branches=getattr(target, "has_parallel_branches", False),
+        max_rollback=min((limit for limit in rollbacks if limit is not None), default=None),
+        proposes=propose is not None,
+        is_auto=isinstance(num_drafts, str) and num_drafts == "auto",
+        max_drafts=getattr(drafter, "max_drafts", None),
+        is_incremental=hasattr(drafter, "prefill"),
+        taps=getattr(drafter, "taps", None),
+        is_guided=propose is not None and "guide" in inspect.signature(propose).parameters,
+        remembers=hasattr(drafter, "remember"),
+    )
+
+
+def has_state(processor: Any) -> bool:
+    """Whether it is a `StatefulProcessor`."""
+    return hasattr(processor, "init") and hasattr(processor, "advance")

@@ -1,25 +1,30 @@
 """Generate text with a target model and a drafter."""
 
 import argparse
+import functools
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, get_args
 
 import jax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from jaxspec.commands.answers import Answers
 from jaxspec.commands.drafts import drafter_maker, num_drafts
+from jaxspec.commands.prompts import FILE_HELP, add_file_arguments
 from jaxspec.commands.sampling import add_sampling_arguments, choose_sampling
 from jaxspec.core.verify_methods import Method
 from jaxspec.decoding.limits import check_prompt
 from jaxspec.decoding.state import Finish
 from jaxspec.drafters.growing import TopKTree
+from jaxspec.engine.engine import Engine
 from jaxspec.engine.generate import generate
 from jaxspec.engine.request import Generation
 from jaxspec.utils import checks, meshes
-from jaxspec.utils.prompt_files import Record, encode
+from jaxspec.utils.prompt_files import Record, encode, read_records
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,7 +32,11 @@ DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", help="a user's message, or plain text if the model has no chat template")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("prompt", nargs="?", help="a user's message, or plain text without a chat template")
+    source("--input", metavar="FILE", help=FILE_HELP)
+    add("--output", type=Path, metavar="FILE", help="for --input's JSON lines; a run resumes it")
+    add_file_arguments(parser)
     add("--target", default=DEFAULT_TARGET, metavar="ID", help="hub id or folder (%(default)s)")
     add(
         "--draft",
@@ -52,11 +61,21 @@ def run(arguments: argparse.Namespace) -> int:
     # Whatever can be checked is checked before any weights are downloaded.
     checks.count("--max-new-tokens", arguments.max_new_tokens, 0)
     key, options = key_from(arguments.seed), _drafter_options(arguments)
+    records, is_single = _records(arguments), arguments.input is None
     checkpoint, mesh = Checkpoint(arguments.target), _mesh_of(arguments.devices)
     config, tokenizer = models.load_config(checkpoint), models.load_tokenizer(checkpoint)
     choice = choose_sampling(arguments, config.sampling, checkpoint.generation_config)
-    prompt = encode(tokenizer, Record.of(arguments.prompt).prompt, arguments.raw)
-    check_prompt("the prompt", prompt, config.vocab_size, config.max_length)
+    prompts = [encode(tokenizer, record.prompt, arguments.raw) for record in records]
+    for record, prompt in zip(records, prompts, strict=True):
+        name = "the prompt" if is_single else f"the prompt on line {record.line}"
+        check_prompt(name, prompt, config.vocab_size, config.max_length)
+    if not is_single:
+        chosen = "target", "max_new_tokens", "seed", "repetition_penalty"
+        settings = [vars(arguments)[name] for name in chosen], choice.sampling
+        answers = Answers(prompts, settings, arguments.output)
+        if not answers.missing:
+            note(f"{arguments.output} has every answer")
+            return 0
 
     draft = arguments.draft or (DEFAULT_DRAFT if arguments.target == DEFAULT_TARGET else "ngram")
     make_drafter = drafter_maker(draft, config, tokenizer, **options)
@@ -68,20 +87,20 @@ def run(arguments: argparse.Namespace) -> int:
         print("Loading and compiling...", file=sys.stderr)
     target = models.load(checkpoint, dtype=arguments.dtype, mesh=mesh)
 
+    drafter, report = make_drafter(target), functools.partial(_report, tokenizer)
+    each: dict[str, Any] = {"max_new_tokens": arguments.max_new_tokens, "sampling": choice.sampling}
+    shared: dict[str, Any] = {"processor": choice.processor, "method": arguments.method}
+    if not is_single:
+        with Engine(target, drafter, **shared) as engine:
+            if count := answers.write(engine, key, report, **each):
+                note(f"{count} answers ended early: the target's logits were not finite")
+        return int(count > 0)
+
     decoder = tokenizer.decoder()
-    result = generate(
-        key,
-        target,
-        make_drafter(target),
-        prompt,
-        max_new_tokens=arguments.max_new_tokens,
-        sampling=choice.sampling,
-        processor=choice.processor,
-        method=arguments.method,
-        stream=None if arguments.json else _printer(decoder),
-    )
+    stream = None if arguments.json else _printer(decoder)
+    result = generate(key, target, drafter, prompts[0], stream=stream, **each, **shared)
     if arguments.json:
-        print(json.dumps(_report(tokenizer.decode(result.tokens), result)))
+        print(json.dumps(report(result)))
     else:
         print(decoder.flush(), flush=True)
         print(_summary(result), file=sys.stderr)
@@ -102,6 +121,14 @@ def note(*lines: str) -> None:
 def note_missing_template(tokenizer: Any, source: str) -> None:
     if tokenizer.chat_template is None:
         note(f"{source} has no chat template, so it gets raw text")
+
+
+def _records(arguments: argparse.Namespace) -> list[Record]:
+    if arguments.input is not None:
+        return read_records(arguments.input, field=arguments.field, format=arguments.format)
+    if given := [name for name in ("output", "field", "format") if vars(arguments)[name]]:
+        raise ValueError(f"--{given[0]} needs --input")
+    return [Record.of(arguments.prompt)]
 
 
 def _mesh_of(count: int | None) -> Mesh | None:
@@ -125,9 +152,9 @@ def _printer(decode: Callable[[list[int]], str]) -> Callable[[int, list[int]], N
     return lambda _, tokens: print(decode(tokens), end="", flush=True)
 
 
-def _report(text: str, result: Generation) -> dict[str, object]:
+def _report(tokenizer: Any, result: Generation) -> dict[str, object]:
     return {
-        "text": text,
+        "text": tokenizer.decode(result.tokens),
         "tokens": result.tokens,
         "mean_accepted_length": result.mean_accepted_length,
         "tokens_per_second": result.tokens_per_second,

@@ -31,7 +31,26 @@ class Accumulator(NamedTuple):
     def add(self, scores: Float[Array, "*rows n"], mix: Callable[[Array], Array]) -> "Accumulator":
         """Adds a tile. `mix` multiplies the tile's values by its weights."""
         largest = jnp.maximum(self.max, jnp.max(scores, axis=-1))
-        weights, decay = jnp.exp2(scores - largest[..., None]), jnp.exp2(self.max - largest)
+        return self._add(largest, scores - largest[..., None], mix)
+
+    def add_scaled(
+        self,
+        products: Float[Array, "*rows n"],
+        factor: Float[Array, ""],
+        exists: Bool[Array, ""],
+        mix: Callable[[Array], Array],
+    ) -> "Accumulator":
+        """`add` of `products * factor` if the tile exists, with one multiply-add for each score.
+
+        `factor` must not be negative.
+        """
+        peak = jnp.where(exists, jnp.max(products, axis=-1) * factor, NO_MAX)
+        largest = jnp.maximum(self.max, peak)
+        shift = jnp.where(exists, -largest, -math.inf)
+        return self._add(largest, products * factor + shift[..., None], mix)
+
+    def _add(self, largest: Array, shifted: Array, mix: Callable[[Array], Array]) -> "Accumulator":
+        weights, decay = jnp.exp2(shifted), jnp.exp2(self.max - largest)
         sumexp = self.sumexp * decay + jnp.sum(weights, axis=-1)
         return Accumulator(largest, sumexp, self.values * decay[..., None] + mix(weights))
 

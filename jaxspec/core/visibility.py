@@ -9,6 +9,13 @@ from jaxtyping import Bool, Int
 from jaxspec.core.indexing import Take
 
 
+class Runs(NamedTuple):
+    """Prompts that are packed end to end: run i is `counts[i]` tokens from `firsts[i]`."""
+
+    firsts: Int[Array, " runs"]
+    counts: Int[Array, " runs"]
+
+
 class Visibility(NamedTuple):
     """Keys and queries are numbered by their place in the cache.
 
@@ -28,9 +35,10 @@ class Visibility(NamedTuple):
         self, take: Take, queries: Int[Array, "rows 1"], keys: Int[Array, "1 n"]
     ) -> Bool[Array, "rows n"]:
         if self.mask is None:
-            visible = keys <= self.start + queries
+            visible = keys < jnp.minimum(self.start + queries + 1, self.length)
         else:
             visible = (keys < self.start) | (take(self.mask, queries, keys - self.start) != 0)
+            visible &= keys < self.length
         if self.oldest is not None:
             visible &= keys >= take(self.oldest, queries)
-        return jnp.logical_and(visible, keys < self.length)
+        return visible

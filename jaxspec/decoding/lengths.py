@@ -10,7 +10,7 @@ from jaxtyping import Int, PRNGKeyArray
 
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.dispatch import Implementation
-from jaxspec.protocols import Draft, Drafter
+from jaxspec.protocols import Draft, Drafter, traits
 from jaxspec.utils import checks
 
 NumDrafts = int | Literal["auto"]
@@ -26,15 +26,11 @@ def check_num_drafts(value: Any, name: str = "num_drafts") -> NumDrafts:
     return value if isinstance(value, str) else checks.count(name, value, 1)  # type: ignore[return-value]
 
 
-def is_auto(drafter: Any) -> bool:
-    return isinstance(count := getattr(drafter, "num_drafts", None), str) and count == "auto"
-
-
 def lengths_for(target: Any, drafter: Any) -> tuple[int, ...]:
     """The lengths to choose among, from 0 to the most that both can take."""
-    rollbacks = [getattr(each, "max_rollback", None) for each in (target, drafter)]
-    limits: list[int] = [limit for limit in rollbacks if limit is not None]
-    most = max(min([getattr(drafter, "max_drafts", _LENGTHS[-1]), *limits]), 1)
+    has = traits(target, drafter)
+    most = has.max_drafts or _LENGTHS[-1]
+    most = max(most if has.max_rollback is None else min(most, has.max_rollback), 1)
     return tuple(sorted({min(length, most) for length in _LENGTHS} | {most}))
 
 
@@ -45,7 +41,7 @@ def with_length(drafter: Any, length: int) -> Any:
 
 def fixed(target: Any, drafter: Any) -> Any:
     """For a pure step, which has no clock."""
-    if not is_auto(drafter):
+    if not traits(target, drafter).is_auto:
         return drafter
     return with_length(drafter, min(_OUTSIDE_GENERATE, lengths_for(target, drafter)[-1]))
 
@@ -83,7 +79,7 @@ class Resting:
 
 
 def or_no_drafter(drafter: Drafter | None) -> Drafter:
-    if drafter is not None and not hasattr(drafter, "propose"):
+    if drafter is not None and not traits(None, drafter).proposes:
         raise TypeError(
             f"drafter must have `init` and `propose`; got {type(drafter).__name__}. "
             "Wrap a model in jaxspec.ModelDrafter."

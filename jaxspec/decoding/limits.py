@@ -7,25 +7,18 @@ from typing import Any, cast
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxspec.protocols import Model, TreeModel
+from jaxspec.protocols import Model, TreeModel, traits
 from jaxspec.utils import checks
-
-_MEMBERS = "vocab_size", "max_length", "max_rollback", "stop_tokens", "init_cache", "extend"
 
 
 def check_model(role: str, model: Any) -> None:
     if isinstance(model, str | os.PathLike):
         raise TypeError(f"the {role} must be a model; got the name {model!r}. Use models.load.")
-    if missing := [name for name in _MEMBERS if not hasattr(model, name)]:
+    if missing := traits(model).lacks:
         raise TypeError(
             f"the {role} must be a jaxspec.Model; got a {type(model).__name__}, which lacks "
             f"`{missing[0]}`. Wrap your own module with jaxspec.adapters."
         )
-
-
-def has_unknown_limit(model: Any) -> bool:
-    """Whether the model may lack any position beyond the prompt and the budget."""
-    return getattr(model, "has_unknown_limit", False)
 
 
 def fitting_capacity(model: Model, wanted: int) -> int:
@@ -56,7 +49,7 @@ def check_prompt(
 
 
 def check_trees(role: str, model: Model) -> TreeModel:
-    if not hasattr(model, "compact"):
+    if not traits(model).reads_trees:
         raise ValueError(
             f"the {role}, a {type(model).__name__}, cannot read trees; "
             "draft a chain, or see an adapter's `trees` and jaxspec.protocols.TreeModel"

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
-from jaxspec.protocols import Model
+from jaxspec.protocols import Model, traits
 from jaxspec.utils.vmap import batch_max
 
 # Bounds the activations, and a dense attention's scores, however long the prompt is.
@@ -18,15 +18,15 @@ def read(
     model: Any, observer: Any, cache: Any, tokens: Array, start: ArrayLike, **options: Any
 ) -> tuple[Array, list[Array] | None, Any]:
     """`model.extend`, and the hidden states too if the `observer` is an `ObservingDrafter`."""
-    if not hasattr(observer, "taps"):
+    if (has := traits(model, observer)).taps is None:
         logits, cache = model.extend(cache, tokens, start, **options)
         return logits, None, cache
-    if not hasattr(model, "extend_tapped"):
+    if not has.is_tapped:
         raise ValueError(
             f"the drafter needs hidden states, and the target, a {type(model).__name__}, gives "
             "none; see jaxspec.protocols.TappedModel"
         )
-    return model.extend_tapped(cache, tokens, start, taps=observer.taps, **options)
+    return model.extend_tapped(cache, tokens, start, taps=has.taps, **options)
 
 
 def read_chunk(

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.tree import Tree
-from jaxspec.protocols import Context, Processor
+from jaxspec.protocols import Context, Processor, has_state
 from jaxspec.utils import checks
 
 
@@ -47,10 +47,6 @@ def as_pytree(processor: Any) -> Processor:
     if has_state(processor):
         return Stateful(*map(Closure, (processor.init, processor.advance, processor)))
     return Closure(processor)
-
-
-def has_state(processor: Any) -> bool:
-    return hasattr(processor, "init") and hasattr(processor, "advance")
 
 
 def init_state(processor: Any, prompt: Context) -> Any:

@@ -1,6 +1,5 @@
 """Speculative decoding of one sequence: draft, read, verify, commit."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, cast
 
@@ -24,7 +23,6 @@ from jaxspec.decoding.limits import (
     check_rollback,
     check_trees,
     fitting_capacity,
-    has_unknown_limit,
 )
 from jaxspec.decoding.own_rules import checked_verdict
 from jaxspec.decoding.prefill import prefill, read
@@ -42,6 +40,7 @@ from jaxspec.protocols import (
     ObservingDrafter,
     Processor,
     TreeModel,
+    traits,
 )
 from jaxspec.utils import checks
 
@@ -162,7 +161,7 @@ def decode_step(
         state, draft = propose(target, drafter, state, method, implementation)
         state, raw_logits, features = read_draft(target, drafter, state, draft)
         verdict, logits = judge(target, state, draft, raw_logits, method, lossy)
-        state, info = _accept(target, drafter, state, draft, verdict, features)
+        state, info = accept(target, drafter, state, draft, verdict, features)
     if logprobs == "sampled":
         probs = jax.vmap(probabilities, (0, None))(logits[verdict.path], state.sampling)
         return state, _with_logprobs(info, jnp.log(probs))
@@ -182,7 +181,7 @@ def propose(
     """Asks for a draft, checks it, and drops the nodes that the target must not read."""
     length = _length(state)
     key, drafter, options = _step_keys(state, method)[0], or_no_drafter(drafter), {}
-    if state.processor is not None and "guide" in inspect.signature(drafter.propose).parameters:
+    if state.processor is not None and traits(target, drafter).is_guided:
         options["guide"] = Cursor(state.processor, state.context, target.vocab_size)
     draft, drafter_state = drafter.propose(
         key, state.drafter, state.tokens, length, state.sampling, implementation, **options
@@ -192,7 +191,7 @@ def propose(
     if check_tree(draft.tree, len(tokens) + 1) is not None:
         check_trees("target", target)
         room = len(state.tokens) - length
-        if has_unknown_limit(target):
+        if traits(target).has_unknown_limit:
             room = jnp.minimum(room, state.budget - 1)
         tokens = jnp.where(jnp.arange(len(tokens)) < room, tokens, PADDING)
     return state._replace(drafter=drafter_state), draft._replace(tokens=tokens)
@@ -203,7 +202,9 @@ def read_draft(
 ) -> tuple[State, Float[Array, "K+1 vocab"], list[Array] | None]:
     """The target's one call. Gives its logits, and any hidden states that the drafter wants."""
     nodes = _nodes(target, state, draft)
-    count = jnp.minimum(len(nodes), state.budget) if has_unknown_limit(target) else len(nodes)
+    count = (
+        jnp.minimum(len(nodes), state.budget) if traits(target).has_unknown_limit else len(nodes)
+    )
     options: dict[str, Any] = {"num_valid": jnp.where(_is_running(state), count, 0)}
     if draft.tree is not None:
         options["branches"] = Branches.of(draft.tree)
@@ -257,7 +258,7 @@ def judge(
     return verdict, logits
 
 
-def _accept(
+def accept(
     target: Model,
     drafter: Drafter | None,
     state: State,

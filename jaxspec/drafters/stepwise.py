@@ -11,7 +11,7 @@ from jaxtyping import Int, PRNGKeyArray
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.tree import Tree
-from jaxspec.decoding.lengths import check_num_drafts, is_auto
+from jaxspec.decoding.lengths import check_num_drafts
 from jaxspec.decoding.limits import check_model, check_rollback, check_trees, fitting_capacity
 from jaxspec.decoding.prefill import prefill
 from jaxspec.dispatch import Implementation
@@ -45,7 +45,7 @@ class StepwiseDrafter:
         check_num_drafts(self.num_drafts)
         if not (isinstance(self.min_confidence, int | float) and 0 <= self.min_confidence <= 1):
             raise ValueError(f"min_confidence must be from 0 to 1; got {self.min_confidence!r}")
-        if self.tree is not None and (self.min_confidence or is_auto(self)):
+        if self.tree is not None and (self.min_confidence or self.num_drafts == "auto"):
             raise ValueError('min_confidence and num_drafts="auto" are for a chain; got a tree')
         if not isinstance(self.tree, TreePlan | None):
             raise TypeError(f"tree must be a TopKTree or a SampledTree; got {self.tree!r}")

@@ -1,8 +1,9 @@
-"""Compiles the programs of one call of `generate` side by side, and keeps the time apart."""
+"""Compiles programs side by side, and keeps them for every engine in the process."""
 
 import time
-from collections.abc import Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -11,43 +12,57 @@ import jax
 from jaxspec.pallas.lowering import precompile
 
 _MAPS, _MAP_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
-# The rest is room for the programs of one call.
+# The rest is room for the programs of one engine.
 _SHARE_OF_MAPS = 0.6
+_MOST_PROGRAMS = 256
+
+# By what was traced and where its arguments lie; the least recently used is first.
+_programs: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 
 
 class Compiler:
-    """A key stands for a jitted function and its arguments' shapes.
-
-    Tracing and lowering stay on the caller's thread, where its JAX settings hold.
+    """Tracing and lowering stay on the caller's thread, where its JAX settings hold.
 
     Attributes:
         seconds: How long the caller has been kept waiting.
     """
 
-    def __init__(self, *, has_kernels: bool) -> None:
-        self.seconds, self._has_kernels = 0.0, has_kernels
-        self._compiled: dict[Hashable, Future[Any]] = {}
+    def __init__(self, device: Any) -> None:
+        self.seconds, self._device = 0.0, device
         # Each CPU kernel takes memory maps, and XLA crashes when Linux refuses one more.
-        if not has_kernels and _is_short_of_maps():
+        if device.platform == "cpu" and _is_short_of_maps():
+            _programs.clear()
             jax.clear_caches()
 
-    def start(self, key: Hashable, function: Any, *arguments: Any) -> None:
-        """Sets XLA to work on a function that will be needed soon."""
-        if key not in self._compiled:
-            started, traced = time.perf_counter(), function.trace(*arguments)
-            if self._has_kernels:
-                precompile(traced.jaxpr)
-            pool = ThreadPoolExecutor(1)
-            self._compiled[key] = pool.submit(traced.lower().compile)
-            pool.shutdown(wait=False)
-            self.seconds += time.perf_counter() - started
-
-    def call(self, key: Hashable, function: Any, *arguments: Any) -> Any:
-        self.start(key, function, *arguments)
-        started = time.perf_counter()
-        self._compiled[key].result()
+    def start(self, calls: Sequence[tuple[Any, tuple[Any, ...], Hashable]]) -> list[Future[Any]]:
+        """Sets Triton and XLA to work on jitted functions, given their arguments and shardings."""
+        started, keys, new = time.perf_counter(), [], {}
+        for function, arguments, shardings in calls:
+            traced = function.trace(*arguments)
+            keys.append(key := (traced.jaxpr, self._device, shardings))
+            if key not in _programs:
+                new[key] = (
+                    traced,
+                    precompile(traced.jaxpr) if self._device.platform == "gpu" else [],
+                )
+        pool = ThreadPoolExecutor()
+        for key, (traced, kernels) in new.items():
+            wait(kernels)
+            _programs[key] = pool.submit(traced.lower().compile)
+        pool.shutdown(wait=False)
+        for key in keys:
+            _programs.move_to_end(key)
+        futures = [_programs[key] for key in keys]
+        while len(_programs) > _MOST_PROGRAMS:
+            _programs.popitem(last=False)
         self.seconds += time.perf_counter() - started
-        return function(*arguments)
+        return futures
+
+    def finish(self, program: Future[Any]) -> Any:
+        started = time.perf_counter()
+        compiled = program.result()
+        self.seconds += time.perf_counter() - started
+        return compiled
 
 
 def _is_short_of_maps() -> bool:

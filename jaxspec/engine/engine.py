@@ -1,264 +1,324 @@
-"""The host's loop: fill the slots, run the device for a while, collect, and again."""
+"""`Engine`: requests join and leave a running batch, which lasts for as long as it is wanted."""
 
 import contextlib
-import dataclasses
-import functools
-import itertools
-import math
-import time
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
 
-from jaxspec.decoding.state import Finish, Info
-from jaxspec.engine import sizing
-from jaxspec.engine.inputs import Job, pad_rows
-from jaxspec.engine.pacing import Pacer, pacer_for
-from jaxspec.engine.programs import MOST_STEPS
+from jaxspec.core.sampling_params import Sampling
+from jaxspec.core.verify_methods import Method, Thresholds
+from jaxspec.decoding.lengths import lengths_for, or_no_drafter, with_length
+from jaxspec.decoding.limits import check_capacity, check_model, check_prompt
+from jaxspec.decoding.state import Finish
+from jaxspec.decoding.step import Logprobs
+from jaxspec.dispatch import Implementation, resolve
+from jaxspec.engine.batch import Batch, Totals
+from jaxspec.engine.inputs import Prompt, make_requests
+from jaxspec.engine.parts import time_parts
 from jaxspec.engine.prompt_cache import PromptCache
 from jaxspec.engine.request import Request
-from jaxspec.engine.runner import Runner
-from jaxspec.engine.scheduler import Scheduler
-from jaxspec.utils import meshes
-from jaxspec.utils.chunks import round_up
-from jaxspec.utils.devices import bytes_of
+from jaxspec.engine.runner import NoRoom, Runner
+from jaxspec.engine.stops import Stops
+from jaxspec.engine.workspace import Workspace
+from jaxspec.protocols import AcceptanceRule, Drafter, Model, Processor, traits
+from jaxspec.utils import checks
 
-# Given a request and how much of its output is old. It may end the request.
-OnSteps = Callable[[Request, int], None]
-
-# The host looks in about this often, to move the progress bar and to hear Ctrl-C.
-SECONDS_PER_VISIT = 0.4
-# A narrower batch is another compilation, so it must save this factor, for this many tokens.
-_NARROWS_BY, _NARROWS_FOR = 4, 128
+# The host looks in about this often, to hear Ctrl-C; and sooner if it must look for stops.
+SECONDS_PER_VISIT, BRIEF_VISIT = 0.4, 0.1
+# For so few requests, looking for stops takes less time than a needless visit would.
+_FEW_REQUESTS = 4
 
 
-class Loop:
-    """Decodes a job's requests. The clock decides only the speed.
+class Engine:
+    """Continuous batching with prefix caching, driven by the caller: `add`, then `step`.
 
-    Attributes:
-        seconds: Spent decoding, without compilation and the prompts.
-        num_steps: Steps of the whole batch.
+    It samples from the weights as they were when it was made, or at the last `set_weights`. The
+    arguments that are not listed here are as for `generate`.
+
+    Args:
+        capacity: The longest text. By default it grows with the requests, up to all that the target
+            has, and each time the programs are compiled again.
+        batch_size: The most sequences that run at once.
+        cache_bytes: The most memory for caches. By default an engine takes what is free on an
+            accelerator.
+        processor: Applies to every request, before any of its own.
+        prompt_cache: Lends the engine its texts, and takes the engine's at `close`.
+        keep_drafter_states: Whether a finished request has its `drafter_state`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxspec import adapters
+        >>> counter = adapters.recomputing(lambda x: 99 * jnp.eye(9)[x + 1], max_length=8)
+        >>> engine = Engine(counter, None, batch_size=2)
+        >>> request = engine.add(jax.random.key(0), [1], max_new_tokens=3)
+        >>> while engine.busy:
+        ...     _ = engine.step()
+        >>> request.result().tokens
+        [2, 3, 4]
     """
 
     def __init__(
         self,
-        job: Job,
-        options: dict[str, Any],
+        target: Model,
+        drafter: Drafter | None = None,
         *,
+        capacity: int | None = None,
         batch_size: int | None = None,
         cache_bytes: int | None = None,
-        prompt_cache: PromptCache | None = None,
+        processor: Processor | None = None,
+        method: Method | AcceptanceRule = "auto",
+        lossy: Thresholds | None = None,
+        logprobs: Logprobs = False,
+        implementation: Implementation | None = None,
         mesh: Mesh | None = None,
+        prompt_cache: PromptCache | None = None,
+        keep_drafter_states: bool = False,
     ) -> None:
-        """`options` are for `decode_step`. The other arguments are as for `generate`."""
-        if not isinstance(prompt_cache, PromptCache | None):
-            raise TypeError(f"prompt_cache must be a jaxspec.PromptCache; got {prompt_cache!r}")
-        self.job, self.seconds, self.num_steps = job, 0.0, 0
-        self.cache = prompt_cache
-        self._plain_seconds = 0.0
-        self.engine = engine = Runner(
-            job, _for_any_length(options) if job.lengths else options, mesh
+        check_model("target", target)
+        checks.option("logprobs", logprobs, (False, True, "sampled"))
+        self._target, self._lengths = target, tuple[int, ...]()
+        if traits(target, drafter).is_auto:
+            method, self._lengths = _for_any_length(method, lossy), lengths_for(target, drafter)
+        options = {"method": method, "lossy": lossy, "logprobs": logprobs}
+        options["implementation"] = resolve(implementation)
+        self._runner = Runner(target, self._at_most_drafts(drafter), options, mesh)
+        or_no_drafter(drafter)
+        capacity = None if capacity is None else check_capacity(target, capacity, 1)
+        self._workspace = Workspace(
+            self._runner,
+            vocab_size=target.vocab_size,
+            limit=capacity or target.max_length or 2**30,
+            capacity=capacity,
+            batch_size=batch_size,
+            cache_bytes=cache_bytes,
+            processor=processor,
+            prompt_cache=prompt_cache,
         )
-        if prompt_cache is not None and job.is_rounded and not engine.is_target_paged:
-            engine.set_capacity(prompt_cache.capacity_for(job, engine))
+        self._has_logprobs, self._keeps_states = bool(logprobs), keep_drafter_states
+        self._unfinished: dict[Request, None] = {}
+        self._updated: dict[Request, None] = {}  # since the last `step` returned
+        self._arrived: list[Request] = []  # since the batch was last filled
+        self._totals, self._num_added, self._is_last, self._has_stops = Totals(), 0, False, False
 
-        self.queues = _deal(job.requests, engine.num_groups)
-        self.memory = sizing.Memory.of(engine, cache_bytes, prompt_cache)
-        self.num_slots = self.memory.num_slots(self.queues[0] or job.requests, batch_size, engine)
-        self.may_narrow = batch_size is None and engine.num_groups == 1
-        self.memory.check_fits(job.requests, self.num_slots)
-        self.rules = sizing.rules(job, engine, self.memory, self.num_slots, prompt_cache)
-        self.schedulers = [Scheduler(queue, self.num_slots, self.rules) for queue in self.queues]
-        longest = round_up(max(len(request.prompt) for request in job.requests))
-        self._latest = _latest_step(
-            (engine.plan, self.num_slots, longest, bytes_of(engine.weights))
-        )
-        if job.lengths:
-            engine.num_drafts = self._pacer.choose()[0]
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished, or has ended and is yet to be given by `step`."""
+        return bool(self._unfinished or self._updated)
+
+    @property
+    def seconds(self) -> float:
+        """Spent decoding, without compilation and the prompts."""
+        return self._totals.seconds
+
+    @property
+    def num_steps(self) -> int:
+        """Of the whole batch."""
+        return self._totals.num_steps
+
+    @property
+    def mean_batch_size(self) -> float:
+        """How many sequences have run in a step."""
+        return self._totals.num_slot_steps / max(self._totals.num_steps, 1)
 
     @property
     def speedup(self) -> float | None:
-        return self._plain_seconds / self.seconds if self._plain_seconds else None
+        """With `num_drafts="auto"`, its speed over that of its plain steps."""
+        return self._totals.plain_seconds / self.seconds if self._totals.plain_seconds else None
 
-    def run(
-        self, on_steps: OnSteps | None = None, seconds_per_visit: float = SECONDS_PER_VISIT
-    ) -> None:
-        """Finishes every request. With no `seconds_per_visit`, `on_steps` sees each step."""
-        with (
-            contextlib.nullcontext()
-            if self.cache is None
-            else self.cache.lent(self.engine, self.schedulers)
-        ):
-            while self.fill():
-                fitting = int(np.clip(seconds_per_visit / self._latest.seconds, 1, MOST_STEPS))
-                count = meshes.least(fitting, self.engine.plan.mesh)
-                started, before = self._clock(), self.num_steps
-                if self.job.lengths:
-                    self._visit_at_best_length(count, on_steps)
-                else:
-                    self._visit(count, on_steps)
-                self.seconds += (seconds := self._clock() - started)
-                self._latest.seconds = max(seconds, 1e-6) / max(self.num_steps - before, 1)
+    def add(self, key: PRNGKeyArray, prompt: Prompt, *, n: int = 1, **options: Any) -> Any:
+        """Gives the prompt's `Request`, or a list of `n`. The options are those of `add_batch`.
 
-    def fill(self) -> bool:
-        """Gives slots and pages to as many requests as can have them; False if all are done."""
-        for scheduler in self.schedulers:
-            for slot, set_aside in scheduler.reserve():
-                if not self.engine.is_incremental:
-                    set_aside.drafter = self.engine.caches_of(slot)[1]
-        while any(admissions := [scheduler.admit() for scheduler in self.schedulers]):
-            self._grow()
-            started, requests = self._clock(), [each and each.request for each in admissions]
-            if self.engine.slots is None:
-                first = next(filter(None, requests))
-                self.engine.open_slots(first, self.num_slots)
-            widths = sizing.chunk_widths(self.job, self.engine, requests)
-            caches = self.engine.prefill(admissions, self._tables(requests), widths)
-            self.engine.seat(admissions, caches)
-            for scheduler, request in zip(self.schedulers, requests, strict=True):
-                if request is not None:
-                    request.prefill_seconds += self._clock() - started
-                    request.num_unread = 0
-                    scheduler.prefilled(request, caches)
-        if not any(scheduler.running for scheduler in self.schedulers):
-            return False
-        self._grow()
-        self._narrow()
-        return True
+        The text is the one that `generate` gives this prompt alone, with this key.
+        """
+        ids = check_prompt("prompt", prompt, self._target.vocab_size, self._target.max_length)
+        requests = self.add_batch(key, ids, n=n, **options)
+        return requests[0] if n == 1 else requests
 
-    def page_tables(self) -> np.ndarray:
-        """Of every slot."""
-        return self._tables([request for _, _, request in self._slots()])
+    def add_batch(
+        self,
+        key: PRNGKeyArray,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        max_new_tokens: int | Sequence[int] = 128,
+        sampling: Sampling | Sequence[Sampling] = Sampling(),
+        processor: Processor | Sequence[Processor | None] | None = None,
+        stop_tokens: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        stop_sequences: Iterable[Sequence[int]] | None = None,
+        stop_strings: str | Iterable[str] | None = None,
+        tokenizer: Any = None,
+        n: int = 1,
+        last: bool = False,
+    ) -> list[Request]:
+        """Takes prompts as `generate` does, and gives their samples' requests in one list.
 
-    def drafter_state(self, request: Request) -> Any:
-        """For `on_steps`."""
-        row = [seated for _, _, seated in self._slots()].index(request)
-        group, slot = divmod(row, self.num_slots)
-        return jax.tree.map(lambda x: x[group], meshes.to_host(self.engine.caches_of(slot)[1]))
+        A request's own `processor` may differ from those of the others in flight only in its
+        values. `last` says that no more will come, so that the engine takes only the memory that
+        these need, and does not pause when some of them end. After an error, none has been added.
+        """
+        requests, key_impl = make_requests(
+            key,
+            self._target,
+            prompts,
+            first_index=self._num_added,
+            limit=self._workspace.limit,
+            max_new_tokens=max_new_tokens,
+            sampling=sampling,
+            processor=processor,
+            stop_tokens=stop_tokens,
+            stops=Stops(stop_sequences, stop_strings, tokenizer, self._target.vocab_size),
+            has_logprobs=self._has_logprobs,
+            n=n,
+        )
+        if live := [request for request in requests if not request.done]:
+            self._runner.use_keys(key_impl)
+            self._workspace.fit(live, self._unfinished, last)
+        self._unfinished |= dict.fromkeys(live)
+        self._updated |= dict.fromkeys(request for request in requests if request.done)
+        self._arrived += live
+        self._has_stops |= bool(live and live[0].settings.stops)
+        self._num_added, self._is_last = self._num_added + len(requests), last
+        return requests
+
+    def step(self, seconds: float | None = None) -> list[Request]:
+        """One visit to the device. Gives the requests that gained tokens or ended.
+
+        It first reads the prompts that there is room for. The visit ends after about `seconds`, or
+        when a sixteenth of the sequences have ended. On a GPU the next one has begun by the time
+        that this returns. After an exception, Ctrl-C included, the next call goes on from the
+        output so far.
+        """
+        if seconds is None:
+            seconds = BRIEF_VISIT if self._has_stops else SECONDS_PER_VISIT
+        with self._recovering():
+            if self._batch is None or self._batch.flight is None:
+                self._launch(seconds)
+            self._collect()
+            if is_few := len(self._updated) <= _FEW_REQUESTS:
+                self._look_for_stops()
+            if self._runner.overlaps and not self._awaits_caller():
+                self._launch(seconds)
+            if not is_few:
+                self._look_for_stops()
+        updated, self._updated = list(self._updated), {}
+        return updated
+
+    def abort(self, request: Request, keep: int | None = None) -> None:
+        """Ends a request as `CANCELLED`, with its output or with the first `keep` tokens of it."""
+        if keep is not None and checks.count("keep", keep, 0) < len(request.output):
+            request.end_at(keep, Finish.CANCELLED)
+        elif not request.done:
+            request.finish = Finish.CANCELLED
+        self._unfinished.pop(request, None)
+
+    def set_weights(self, target: Model, drafter: Drafter | None = None) -> None:
+        """Goes on with other arrays of the same shapes, and compiles nothing.
+
+        Cached prefixes are forgotten, and unfinished texts are read again. Without a `drafter`,
+        the present one stays, with the new arrays in place of any that it shared with the target.
+        """
+        drafter = self._runner.rebound(target) if drafter is None else self._at_most_drafts(drafter)
+        self._runner.set_weights(target, drafter)
+        self._workspace.close(forget=True)
+        self._target = target
+        for request in self._unfinished:
+            request.drafter_state = None
+
+    def time_parts(self) -> tuple[float, float, float]:
+        """Seconds for drafting, the target and verification, each alone, in the next step."""
+        with self._recovering():
+            self._collect()
+            if (batch := self._filled()) is None:
+                raise ValueError("there is no unfinished request to time a step of")
+            return time_parts(batch)
+
+    def close(self) -> None:
+        """Frees the device's memory. Unfinished requests stay, and `step` would go on with them."""
+        try:
+            if not self._unfinished:
+                self._collect()
+            self._look_for_stops()
+        finally:
+            self._workspace.release()
 
     @property
-    def _pacer(self) -> Pacer:
-        # If other arrays come to have these ids, the pacer soon corrects itself.
-        setting = self.engine.plan, self.num_slots, hash(tuple(map(id, self.engine.leaves)))
-        return pacer_for(setting, self.job.lengths)
+    def _batch(self) -> Batch | None:
+        return self._workspace.batch
 
-    def _visit_at_best_length(self, count: int, on_steps: OnSteps | None) -> None:
-        pacer, mesh = self._pacer, self.engine.plan.mesh
+    def _launch(self, seconds: float) -> None:
+        while True:
+            try:
+                if batch := self._filled():
+                    batch.launch(seconds)
+                return
+            except NoRoom as error:
+                self._workspace.shrink(*error.args)
 
-        def agreed(seconds: float) -> float:
-            return meshes.least(max(round(seconds * 1e9), 1), mesh) / 1e9
+    def _filled(self) -> Batch | None:
+        """The batch, if anything runs in it once every request that can has been admitted."""
+        workspace, batch = self._workspace, self._batch
+        if all(request.done for request in self._unfinished):
+            return None
+        requests = filter(lambda request: not request.done, self._unfinished)
+        if batch is not None:
+            batch.retire()
+            if not workspace.is_stale and batch.is_outgrown():
+                workspace.enlarge(list(self._unfinished))
+            if workspace.is_stale:
+                batch.retire(every=True)
+                workspace.close()
+        if (batch := self._batch) is None:
+            batch = workspace.open(list(requests), self._is_last, self._lengths, self._totals)
+            batch.keeps_states = self._keeps_states
+        else:
+            batch.add(self._arrived)
+        self._arrived = []
+        batch.fill()
+        if not batch.seats:
+            workspace.check_progress()
+        return batch
 
-        length, most = (meshes.least(number, mesh) for number in pacer.choose())
-        self.engine.num_drafts, started = length, self._clock()
-        if length:
-            self._catch_up()
-        catching_up = agreed(self._clock() - started)
-        num_steps, seconds, steps = self._visit(min(count, most), on_steps)
-        pacer.record(length, num_steps, agreed(seconds), np.asarray(steps.num_accepted))
-        pacer.charge(catching_up)
-        step = pacer.costs.get(0, seconds / num_steps)
-        self._plain_seconds += num_steps * step * float(np.mean(steps.num_emitted))
+    def _collect(self) -> None:
+        if self._batch is not None:
+            if self._batch.flight is not None:
+                self._batch.collect(self._updated)
+            self._batch.retire()
 
-    def _catch_up(self) -> None:
-        requests = [request for _, _, request in self._slots()]
-        if any(request and request.num_unread for request in requests):
-            self.engine.catch_up(requests, self.page_tables())
+    def _look_for_stops(self) -> None:
+        for request in self._updated:
+            request.look_for_stops()
+            if request.done:
+                self._unfinished.pop(request, None)
 
-    def _visit(self, count: int, on_steps: OnSteps | None) -> tuple[int, float, Info]:
-        """Returns the number of steps, their seconds, and the `Info` of each sequence's each."""
-        slots, started = self._slots(), self._clock()
-        last_lengths = [0 if r is None else scheduler.last_length(r) for scheduler, _, r in slots]
-        until = [(count, self._fewest_running(scheduler)) for scheduler in self.schedulers]
-        steps, counts, finishes = self.engine.advance(
-            self.page_tables(), np.array(last_lengths, np.int32), np.array(until, np.int32)
-        )
-        seconds, ended = self._clock() - started, []
-        self.num_steps += (num_steps := int(counts.max()))
-        falls_behind = self.engine.num_drafts == 0 and self.engine.is_incremental
-        falls_behind &= not hasattr(self.job.drafter, "taps")
-        for row, (scheduler, slot, request) in enumerate(slots):
-            if request is None or not counts[row]:
-                continue
-            own = Info._make(None if x is None else x[row, : counts[row]].copy() for x in steps)
-            num_seen = len(request.output)
-            request.record(own, Finish(finishes[row]))
-            request.num_unread += falls_behind * (len(request.output) - num_seen)
-            if on_steps is not None:
-                on_steps(request, num_seen)
-            if request.finish != Finish.RUNNING:
-                ended.append((scheduler, slot, request))
-        self._retire(ended)
-        is_taken = np.arange(MOST_STEPS) < counts[:, None]
-        return num_steps, seconds, jax.tree.map(lambda field: field[is_taken], steps)
+    def _awaits_caller(self) -> bool:
+        """Whether slots are idle that the successors of requests that have ended could fill."""
+        if self._is_last or self._batch is None or any(s.waiting for s in self._batch.schedulers):
+            return False
+        return not self._arrived and any(request.done for request in self._updated)
 
-    def _retire(self, ended: list[tuple[Scheduler, int, Request]]) -> None:
-        if ended and self.rules.keeps_texts:
-            self._catch_up()
-        self.engine.remember([request for _, _, request in ended])
-        for scheduler, slot, request in ended:
-            is_kept = self.rules.keeps_texts and request.finish != Finish.BAD_TARGET_ROW
-            scheduler.retire(slot, self.engine.caches_of(slot) if is_kept else None)
+    def _at_most_drafts(self, drafter: Drafter | None) -> Drafter | None:
+        return with_length(drafter, self._lengths[-1]) if self._lengths else drafter
 
-    def _fewest_running(self, scheduler: Scheduler) -> int:
-        """The device stops when no more than this many run, since the host then has work to do."""
-        if scheduler.waiting:
-            return len(scheduler.running) - 1
-        return self.num_slots // _NARROWS_BY if self.may_narrow else 0
-
-    def _narrow(self) -> None:
-        scheduler = self.schedulers[0]
-        running = scheduler.running.values()
-        if self.may_narrow and len(running) <= self._fewest_running(scheduler):
-            if max(request.max_length - request.length for request in running) < _NARROWS_FOR:
-                self.may_narrow = False
-            else:
-                self.num_slots = round_up(len(running))
-                self.engine.narrow(scheduler.narrow(self.num_slots))
-
-    def _grow(self) -> None:
-        needed, most = max(s.pages.high_water for s in self.schedulers), self.rules.max_pages
-        if self.memory.page and needed > (present := self.engine.num_pages):
-            first = self.memory.first_pages(self.queues, self.num_slots, self.job.capacity)
-            wanted = max(first, 4 * present, needed)
-            # Pools that might grow again must leave room for their successors.
-            self.engine.grow(most if present and 3 * wanted > most else min(wanted, most))
-
-    def _slots(self) -> list[tuple[Scheduler, int, Request | None]]:
-        places = itertools.product(self.schedulers, range(self.num_slots))
-        return [(scheduler, slot, scheduler.running.get(slot)) for scheduler, slot in places]
-
-    def _tables(self, requests: list[Request | None]) -> np.ndarray:
-        return pad_rows([[] if r is None else r.pages for r in requests], self.engine.table_width)
-
-    def _clock(self) -> float:
-        return time.perf_counter() - self.engine.compiler.seconds
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """The requests are the truth, from which a batch that was interrupted is built again."""
+        try:
+            yield
+        except BaseException:
+            self._workspace.close()
+            raise
 
 
-@dataclasses.dataclass
-class _Step:
-    seconds: float = math.inf
-
-
-@functools.lru_cache(64)
-def _latest_step(setting: Hashable) -> _Step:
-    """A call like an earlier one need not spend a visit on timing a single step."""
-    return _Step()
-
-
-def _for_any_length(options: dict[str, Any]) -> dict[str, Any]:
+def _for_any_length(method: Any, lossy: Thresholds | None) -> Method:
     """Only exact target-only verification gives the same text whatever is drafted."""
-    method, lossy = options["method"], options.get("lossy")
     if method not in ("auto", "target_only") or lossy is not None:
         got = f"method={method!r}" if lossy is None else f"lossy={lossy}"
         raise ValueError(f'num_drafts="auto" needs exact "target_only" verification; got {got}')
-    return options | {"method": "target_only"}
-
-
-def _deal(requests: list[Request], num_groups: int) -> list[list[Request]]:
-    """A queue for each group of devices, in runs, so that a prompt's samples mostly share one."""
-    live = [request for request in requests if request.finish == Finish.RUNNING]
-    size = max(-(-len(live) // num_groups), 1)
-    return [live[group * size : (group + 1) * size] for group in range(num_groups)]
+    return "target_only"

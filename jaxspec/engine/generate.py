@@ -1,9 +1,12 @@
-"""`generate`: any number of prompts, through a batch of slots that are refilled as they finish."""
+"""`generate`: any number of prompts through an `Engine`, to their ends."""
 
+import dataclasses
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
@@ -13,15 +16,11 @@ from jaxspec.core.verify_methods import Method, Thresholds
 from jaxspec.decoding.state import Finish
 from jaxspec.decoding.step import Logprobs
 from jaxspec.dispatch import Implementation
-from jaxspec.engine.engine import SECONDS_PER_VISIT, Loop
-from jaxspec.engine.inputs import Prompt, make_job
+from jaxspec.engine.engine import BRIEF_VISIT, Engine
+from jaxspec.engine.inputs import Prompt, is_batch, is_list
 from jaxspec.engine.prompt_cache import PromptCache
 from jaxspec.engine.request import Request
-from jaxspec.engine.stops import Stops
 from jaxspec.protocols import AcceptanceRule, Drafter, Model, Processor
-
-# A sequence runs on past a stop sequence until the host next looks in.
-_SECONDS_PER_VISIT_WITH_STOPS = 0.05
 
 
 def generate(
@@ -70,10 +69,11 @@ def generate(
         tokenizer: Decodes the output, for `stop_strings`.
         n: Samples of each prompt, which split its key and share its prefill.
         batch_size: The number of slots, and so the most sequences in flight. By default, as
-            many as there are sequences or as fit in memory, up to 256.
-        prompt_cache: Keeps texts, so that a prompt which starts like one reads only the rest.
+            many as there are sequences or as fit in memory, up to 512.
+        prompt_cache: Keeps texts for later calls. Within a call, common prefixes are read once
+            anyway.
         capacity: Room for a prompt and its output; by default enough, or all the target has.
-        cache_bytes: The most memory for caches; by default 80% of what is free.
+        cache_bytes: The most memory for caches; by default most of what is free.
         method: As in `decode_step`. With `num_drafts="auto"` it is "target_only", so that timing
             cannot change the text.
         lossy: As in `verify`.
@@ -81,7 +81,7 @@ def generate(
         implementation: As in `decode_step`.
         mesh: Devices to use. Its axis "batch" splits the prompts, and "model" the vocabulary
             and any weights that are sharded along it; see `models.shard`.
-        stream: Called after each step with a sequence's index, `prompt * n + sample`, and its
+        stream: Called for each step with a sequence's index, `prompt * n + sample`, and its
             new tokens. If it returns `Finish.CANCELLED`, that sequence ends.
         progress: Show a progress bar.
 
@@ -91,55 +91,76 @@ def generate(
 
     Raises:
         ValueError: At once, if a prompt and its budget could not fit in memory even alone.
+        BaseException: Whatever ends the decoding, Ctrl-C included, has the results so far in its
+            `generations`. The `finish` of the unfinished ones is `RUNNING`.
 
     Warns:
         RuntimeWarning: If a sequence ends because the target's logits were not finite.
     """
-    job = make_job(
-        key,
+    own, shared = (processor, None) if is_list(processor) else (None, processor)
+    engine = Engine(
         target,
         drafter,
+        capacity=capacity,
+        batch_size=batch_size,
+        cache_bytes=cache_bytes,
+        processor=cast(Processor | None, shared),
+        method=method,
+        lossy=lossy,
+        logprobs=logprobs,
+        implementation=implementation,
+        mesh=mesh,
+        prompt_cache=prompt_cache,
+    )
+    requests = engine.add_batch(
+        key,
         prompts,
         max_new_tokens=max_new_tokens,
         sampling=sampling,
-        processor=processor,
+        processor=own,
         stop_tokens=stop_tokens,
-        capacity=capacity,
+        stop_sequences=stop_sequences,
+        stop_strings=stop_strings,
+        tokenizer=tokenizer,
         n=n,
-    )
-    stops = Stops(stop_sequences, stop_strings, tokenizer, target.vocab_size)
-    loop = Loop(
-        job,
-        {"method": method, "lossy": lossy, "logprobs": logprobs, "implementation": implementation},
-        batch_size=batch_size,
-        cache_bytes=cache_bytes,
-        prompt_cache=prompt_cache,
-        mesh=mesh,
+        last=True,
     )
 
-    def on_steps(request: Request, num_seen: int) -> None:
-        if (end := stops.find(request.output, num_seen)) is not None:
-            request.stop_at(end)
-        if stream is not None and (new := request.output[num_seen:]):
-            answer = stream(request.index, new)
-            if answer is Finish.CANCELLED and request.finish == Finish.RUNNING:
-                request.finish = Finish.CANCELLED
-        is_running = request.finish == Finish.RUNNING
-        bar.update((len(request.output) if is_running else request.room) - num_seen)
+    def results() -> Any:
+        whole_call: dict[str, Any] = {"seconds": engine.seconds, "speedup": engine.speedup}
+        each: list[Any] = [dataclasses.replace(r.result(), **whole_call) for r in requests]
+        if n > 1:
+            each = [each[first : first + n] for first in range(0, len(each), n)]
+        return each if is_batch(prompts) else each[0]
 
-    seconds = _SECONDS_PER_VISIT_WITH_STOPS if stops else SECONDS_PER_VISIT
-    with tqdm(total=sum(r.room for r in job.requests), unit="token", disable=not progress) as bar:
-        loop.run(on_steps, seconds if stream is None else 0)
+    total = sum(request.room for request in requests)
+    try:
+        with engine, tqdm(total=total, unit="token", disable=not progress) as bar:
+            while engine.busy:
+                updated = engine.step(None if stream is None else BRIEF_VISIT)
+                if stream is not None:
+                    _stream(engine, updated, stream)
+                bar.update(sum((r.room if r.done else len(r.output)) - r.num_seen for r in updated))
+    except BaseException as error:
+        error.generations = results()  # type: ignore[attr-defined]
+        raise
 
-    if failed := [r.index for r in job.requests if r.finish == Finish.BAD_TARGET_ROW]:
+    if failed := [r.index for r in requests if r.finish == Finish.BAD_TARGET_ROW]:
         warnings.warn(
             f"sequences {failed} ended early: the target's logits held NaN, +inf or nothing finite",
             RuntimeWarning,
             stacklevel=2,
         )
-    results: list[Any] = [
-        each.result(loop.seconds, loop.speedup, bool(logprobs)) for each in job.requests
-    ]
-    if n > 1:
-        results = [results[first : first + n] for first in range(0, len(results), n)]
-    return results[0] if job.single else results
+    return results()
+
+
+def _stream(engine: Engine, updated: list[Request], stream: Callable[..., Any]) -> None:
+    """Goes through a visit's steps in their order. A cancelled sequence loses the later ones."""
+    steps = []
+    for request in filter(lambda request: request.new_tokens, updated):
+        ends = request.num_seen + np.cumsum([0, *request.visits[-1].num_emitted])
+        pairs = enumerate(itertools.pairwise(ends.tolist()))
+        steps += [(number, request.index, *pair, request) for number, pair in pairs]
+    for _, index, start, end, request in sorted(steps):
+        if (new := request.output[start:end]) and stream(index, new) is Finish.CANCELLED:
+            engine.abort(request, keep=end)

@@ -1,8 +1,7 @@
-"""Turns `generate`'s arguments into checked requests, with sizes that similar calls share."""
+"""Turns arguments, each for all prompts or with one value for each, into checked requests."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,126 +9,81 @@ import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
-from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.decoding.lengths import is_auto, lengths_for, with_length
-from jaxspec.decoding.limits import check_capacity, check_model, check_prompt, fitting_capacity
-from jaxspec.engine.processors import alike, converted, is_list
+from jaxspec.decoding.limits import check_prompt
 from jaxspec.engine.request import Request, Settings
+from jaxspec.engine.stops import Stops
 from jaxspec.ops.sampling.api import scalar_sampling
-from jaxspec.protocols import Drafter, Model, Processor
+from jaxspec.protocols import Model
 from jaxspec.utils import checks
-from jaxspec.utils.chunks import round_up
 
 Prompt = Sequence[int] | np.ndarray | Array
 
-_FEWEST_STOPS = 8
+_STACKED_KEYS = 32
 
 
-class Job(NamedTuple):
-    """The requests of one call, with each prompt's samples in a row.
-
-    Attributes:
-        single: Whether there was one prompt, and not a list of them.
-        capacity: Room for any of the texts.
-        is_rounded: Whether that was left to us, and may as well be larger.
-        lengths: The numbers of drafts to choose among, if any. `drafter` has the last of them.
-        processor: As it was given: one for all the prompts, or a list with one for each.
-    """
-
-    target: Model
-    drafter: Drafter | None
-    requests: list[Request]
-    single: bool
-    capacity: int
-    is_rounded: bool
-    key_impl: Any
-    lengths: tuple[int, ...] = ()
-    processor: Any = None
-
-    @property
-    def models(self) -> list[Any]:
-        return [self.target, getattr(self.drafter, "model", None)]
-
-    def ready_processors(self, capacity: int) -> Processor | None:
-        """Gives each request its own processor, or else returns the one that they share."""
-        sizes = self.target.vocab_size, capacity, len(self.requests[0].settings.stop_tokens)
-        if not is_list(self.processor):
-            return None if self.processor is None else converted(self.processor, *sizes)
-        each, n = alike(self.processor, *sizes), len(self.requests) // len(self.processor)
-        for request in self.requests:
-            request.settings = request.settings._replace(processor=each[request.index // n])
-        return None
+def is_batch(prompts: Any) -> bool:
+    """Whether it is a list of prompts, which may be empty, and not one prompt."""
+    return _is_nested(prompts) or (not isinstance(prompts, str) and np.shape(prompts)[:1] == (0,))
 
 
-def make_job(
+def is_list(processor: Any) -> bool:
+    return isinstance(processor, Sequence) and not callable(processor)
+
+
+def make_requests(
     key: PRNGKeyArray,
     target: Model,
-    drafter: Drafter | None,
     prompts: Any,
     *,
+    first_index: int,
+    limit: int,
     max_new_tokens: Any,
     sampling: Any,
-    processor: Any = None,
-    stop_tokens: Any = None,
-    capacity: int | None = None,
-    n: int = 1,
-) -> Job:
-    check_model("target", target)
-    single, n = not _is_nested(prompts), checks.count("n", n, 1)
+    processor: Any,
+    stop_tokens: Any,
+    stops: Stops,
+    has_logprobs: bool,
+    n: int,
+) -> tuple[list[Request], Any]:
+    """Each prompt's samples in a row, and the keys' kind. No text will pass `limit` tokens."""
+    single, n = not is_batch(prompts), checks.count("n", n, 1)
     named = {"prompt": prompts} if single else {f"prompts[{i}]": p for i, p in enumerate(prompts)}
     rows = [
         check_prompt(*item, target.vocab_size, target.max_length).astype(np.int32)
         for item in named.items()
     ]
-    size, lengths = len(rows), [len(row) for row in rows]
+    if not (size := len(rows)):
+        return [], None
+    if (longest := max(map(len, rows))) > limit:
+        raise ValueError(f"prompt must have from 1 to {limit} tokens; got {longest}")
     budgets = _each("max_new_tokens", max_new_tokens, size, np.ndim(max_new_tokens) > 0)
     budgets = [checks.count("max_new_tokens", np.asarray(budget)[()], 0) for budget in budgets]
-
-    keys = _keys(key, size, single, n)
-    job = Job(target, drafter, [], single, 0, capacity is None, jax.random.key_impl(keys))
-    if is_auto(drafter):
-        choices = lengths_for(target, drafter)
-        job = job._replace(drafter=with_length(drafter, choices[-1]), lengths=choices)
-    if capacity is None:
-        capacity = round_prompt(max(lengths)) + round_budget(max(budgets))
-        if any(getattr(model, "needs_exact_capacity", False) for model in job.models):
-            job, capacity = job._replace(is_rounded=False), max(map(operator.add, lengths, budgets))
-        capacity = fitting_capacity(target, capacity)
-    capacity = check_capacity(target, capacity, max(lengths))
-
-    words = np.asarray(jax.random.key_data(keys))
-    shared = zip(
+    words, impl = _keys(key, size, single, n)
+    own = zip(
         _stop_rows(stop_tokens, target, size, single),
         _samplings(sampling, size),
+        _each("processor", processor, size, is_list(processor)),
         strict=True,
     )
-    for number, (row, budget, own) in enumerate(zip(rows, budgets, shared, strict=True)):
-        limits = min(budget, capacity), min(len(row) + budget, capacity)
-        for index in range(number * n, (number + 1) * n):
-            job.requests.append(Request(index, row, *limits, Settings(words[index], *own)))
-    if is_list(processor):
-        processor = _each("processor", processor, size, True)
-    return job._replace(capacity=capacity, processor=processor)
+    requests: list[Request] = []
+    for row, budget, shared in zip(rows, budgets, own, strict=True):
+        limits = min(budget, limit), min(len(row) + budget, limit)
+        for _ in range(n):
+            settings = Settings(words[len(requests)], *shared, stops, has_logprobs)
+            requests.append(Request(first_index + len(requests), row, *limits, settings))
+    return requests, impl
 
 
-def round_prompt(length: int) -> int:
-    return max(round_up(length), 64)
-
-
-def round_budget(budget: int) -> int:
-    return max(round_up(budget), 128)
-
-
-def _stop_rows(stop_tokens: Any, target: Model, size: int, single: bool) -> np.ndarray:
-    if single and _is_nested(stop_tokens):
+def _stop_rows(stop_tokens: Any, target: Model, size: int, single: bool) -> list[np.ndarray]:
+    if not _is_nested(stop_tokens):
+        return [_stop_tokens(stop_tokens, target)] * size
+    if single:
         raise ValueError(
             f"for one prompt, stop_tokens must be a flat list of ids; got {stop_tokens!r:.80}. "
             "To stop at several tokens in a row, use stop_sequences or stop_strings."
         )
-    each = _each("stop_tokens", stop_tokens, size, _is_nested(stop_tokens))
-    rows = [_stop_tokens(row, target) for row in each]
-    return pad_rows(rows, max(round_up(max(map(len, rows))), _FEWEST_STOPS))
+    return [_stop_tokens(row, target) for row in _each("stop_tokens", stop_tokens, size, True)]
 
 
 def _stop_tokens(tokens: Sequence[int] | None, target: Model) -> np.ndarray:
@@ -140,14 +94,26 @@ def _stop_tokens(tokens: Sequence[int] | None, target: Model) -> np.ndarray:
     return checks.token_ids("stop_tokens", tokens, target.vocab_size)
 
 
-def _keys(key: PRNGKeyArray, size: int, single: bool, n: int) -> PRNGKeyArray:
+def _keys(key: Any, size: int, single: bool, n: int) -> tuple[np.ndarray, Any]:
     if isinstance(key, list | tuple):
-        key = jnp.stack([checks.key(each) for each in key])
+        # One stack of thousands of keys would take quadratic time to compile.
+        keys, some = [checks.key(each) for each in key], _STACKED_KEYS
+        padded = keys + keys[:1] * (-len(keys) % some)
+        parts = [_words(padded[at : at + some]) for at in range(0, len(keys), some)]
+        words: Any = np.concatenate(jax.device_get(parts))[: len(keys)]
+        key = jax.random.wrap_key_data(words, impl=jax.random.key_impl(keys[0]))
     if (key := checks.key(key, None)).ndim:
-        keys = checks.key(key, (size,))
-    else:
-        keys = key[None] if single else jax.random.split(key, size)
-    return keys if n == 1 else jax.vmap(lambda key: jax.random.split(key, n))(keys).ravel()
+        key = checks.key(key, (size,))
+    elif not single:
+        key = jax.random.split(key, size)
+    if n > 1:
+        key = jax.vmap(lambda key: jax.random.split(key, n))(key.ravel())
+    return np.asarray(jax.random.key_data(key)).reshape(size * n, -1), jax.random.key_impl(key)
+
+
+@jax.jit
+def _words(keys: list[PRNGKeyArray]) -> Array:
+    return jax.random.key_data(jnp.stack(keys))
 
 
 def _samplings(sampling: Any, size: int) -> list[Sampling]:
@@ -173,10 +139,3 @@ def _each(name: str, value: Any, size: int, per_prompt: bool) -> list[Any]:
 def _is_nested(value: Any) -> bool:
     is_list = isinstance(value, Sequence) or np.ndim(value) > 0
     return is_list and len(value) > 0 and np.ndim(value[0]) > 0
-
-
-def pad_rows(rows: Sequence[np.ndarray | list[int]], width: int) -> np.ndarray:
-    padded = np.full((len(rows), width), PADDING, np.int32)
-    for destination, row in zip(padded, rows, strict=True):
-        destination[: len(row)] = row
-    return padded

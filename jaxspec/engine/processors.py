@@ -1,8 +1,9 @@
-"""Readies the processors of one call of `generate`: one that all prompts share, or one each."""
+"""Readies processors for the engine: the one that all requests share, and their own."""
 
 import dataclasses
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxspec.decoding import processing
-from jaxspec.decoding.processing import Closure, Stateful, Table, as_pytree, has_state
-from jaxspec.protocols import Context, Processor
+from jaxspec.decoding.processing import Closure, Stateful, Table, as_pytree
+from jaxspec.engine.request import Request
+from jaxspec.protocols import Context, Processor, has_state
 from jaxspec.utils.closures import convert
-
-
-def is_list(processor: Any) -> bool:
-    return isinstance(processor, Sequence) and not callable(processor)
 
 
 def converted(processor: Any, vocab_size: int, capacity: int, num_stops: int) -> Processor:
@@ -41,22 +39,47 @@ def converted(processor: Any, vocab_size: int, capacity: int, num_stops: int) ->
     return Stateful(init, trace(processing.advance_state, state, count)[0], process)
 
 
-def alike(processors: Sequence[Any], *sizes: int) -> list[Processor | None]:
-    """Each prompt's processor in NumPy, all of one structure and shape. `sizes` are as above."""
-    given = {id(each): each for each in processors if each is not None}
-    if not given:
-        return list(processors)
-    ready = [converted(each, *sizes) for each in given.values()]
-    if len(set(map(jax.tree.structure, ready))) > 1:
-        raise ValueError(
-            "a list of processors has one for each prompt, and they may differ only in their "
-            "values; use jaxspec.processors.chain to apply several"
+class OwnProcessors:
+    """The requests' own, in NumPy and of one structure, so that they can lie in a batch of slots.
+
+    Attributes:
+        unused: Stands in the slot of a request that has none. None while no request has any.
+    """
+
+    def __init__(self, *sizes: int) -> None:
+        """`sizes` are as for `converted`."""
+        self.sizes, self.unused = sizes, cast(_Optional | None, None)
+        self._ready = weakref.WeakKeyDictionary[Request, Processor]()
+
+    def add(self, requests: Sequence[Request]) -> bool:
+        """All or nothing. True if the slots need other shapes from now on."""
+        given = {id(p): p for r in requests if (p := r.settings.processor) is not None}
+        if not given:
+            return False
+        ready = {key: jax.device_get(converted(p, *self.sizes)) for key, p in given.items()}
+        is_in_use = any(not request.done for request in self._ready)
+        each, old = [*ready.values()], self.unused and self.unused.processor
+        if old is not None and (is_in_use or _layout(old) == _layout(each[0])):
+            each.append(old)
+        if len({_layout(processor)[0] for processor in each}) > 1:
+            raise ValueError(
+                "the processors of several prompts may differ only in their values; use "
+                "jaxspec.processors.chain to apply several"
+            )
+        if len(shapes := {_layout(processor)[1] for processor in each}) > 1:
+            raise ValueError(f"a list of processors must hold arrays of one shape; got {shapes}")
+        largest = jax.tree.map(_padded, *each, is_leaf=_is_table)
+        self.unused = _Optional(np.False_, largest)
+        self._ready.update(
+            {r: ready[key] for r in requests if (key := id(r.settings.processor)) in ready}
         )
-    own: dict[int, Any] = dict(zip(given, _of_one_shape(ready), strict=True))
-    if any(each is None for each in processors):
-        unused = _Optional(np.False_, next(iter(own.values())))
-        own = {id(None): unused} | {key: _Optional(np.True_, each) for key, each in own.items()}
-    return [own[id(each)] for each in processors]
+        return old is None or _shapes(old) != _shapes(largest)
+
+    def of(self, request: Request) -> Processor | None:
+        if self.unused is None or request not in self._ready:
+            return self.unused
+        pair = self._ready[request], self.unused.processor
+        return _Optional(np.True_, jax.tree.map(_padded, *pair, is_leaf=_is_table))
 
 
 @jax.tree_util.register_dataclass
@@ -77,16 +100,25 @@ class _Optional:
         return jnp.where(self.applies, processing.process(self.processor, logits, context), logits)
 
 
-def _of_one_shape(processors: list[Processor]) -> list[Processor]:
-    def pad(*parts: Any) -> list[Any]:
-        if isinstance(parts[0], Table):
-            shape = np.max([part.entries.shape for part in parts], axis=0)
-            added = [[(0, n) for n in shape - part.entries.shape] for part in parts]
-            return [Table(np.pad(x.entries, n)) for x, n in zip(parts, added, strict=True)]
-        if len(shapes := set(map(np.shape, parts))) > 1:
-            raise ValueError(f"a list of processors must hold arrays of one shape; got {shapes}")
-        return list(np.stack(parts))
+def _is_table(part: Any) -> bool:
+    return isinstance(part, Table)
 
-    flat = [jax.tree.flatten(each, lambda part: isinstance(part, Table)) for each in processors]
-    columns = list(map(pad, *(parts for parts, _ in flat)))
-    return [jax.tree.unflatten(flat[0][1], [x[i] for x in columns]) for i in range(len(flat))]
+
+def _layout(processor: Processor) -> tuple[Any, tuple[Any, ...]]:
+    """Its structure, and the shapes that padding cannot change."""
+    parts = jax.tree.leaves(processor, is_leaf=_is_table)
+    return jax.tree.structure(processor), tuple(np.shape(x) for x in parts if not _is_table(x))
+
+
+def _shapes(processor: Processor) -> Any:
+    types = [(np.shape(x), np.asarray(x).dtype) for x in jax.tree.leaves(processor)]
+    return jax.tree.structure(processor), types
+
+
+def _padded(first: Any, *others: Any) -> Any:
+    """The first part, in a shape and a type that would hold any of them."""
+    if not _is_table(first):
+        return np.asarray(first, np.result_type(*map(np.asarray, (first, *others))))
+    tables = [part.entries for part in (first, *others)]
+    added = np.max([table.shape for table in tables], axis=0) - tables[0].shape
+    return Table(np.pad(_padded(*tables), [(0, count) for count in added]))

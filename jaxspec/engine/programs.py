@@ -1,9 +1,9 @@
-"""The compiled programs behind `generate`.
+"""The engine's compiled programs.
 
 A slot is one sequence's `State` in a batch of them. Its `PagedCache`s are hollow: their pages lie
-in pools that all slots share, and a program attaches the pools and a page table to each. A prompt
-is read outside the slots, in a lane, so that prefill is compiled once for any batch size. There
-is a lane for each group of devices along a mesh's "batch" axis.
+in pools that all slots share, and a program attaches the pools and a page table to each. While a
+prompt is read, the caches that are not in pages lie in a lane, so that prefill is compiled once
+for any number of slots. Each group of devices along a mesh's "batch" axis has its own of all these.
 """
 
 import functools
@@ -14,16 +14,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
+from jaxspec.core.indexing import PADDING, take
+from jaxspec.core.sampling_params import Sampling
+from jaxspec.core.visibility import Runs
 from jaxspec.decoding.lengths import Resting, or_no_drafter, with_length
 from jaxspec.decoding.prefill import read_chunk
 from jaxspec.decoding.processing import state_after
 from jaxspec.decoding.state import Finish, Info, State
 from jaxspec.decoding.step import decode_step, processed, propose, read_draft
 from jaxspec.dispatch import prefer
+from jaxspec.engine.packing import Chunk
 from jaxspec.ops.attention.paged_cache import PagedCache, is_paged
-from jaxspec.protocols import AcceptanceRule, Processor
+from jaxspec.processors import chain
+from jaxspec.protocols import AcceptanceRule, Processor, traits
 from jaxspec.utils import meshes
 
 # The most steps in one run of the device's loop.
@@ -51,29 +56,32 @@ class Plan(NamedTuple):
     """Everything, apart from shapes, that the programs are compiled for."""
 
     structure: Any  # of (target, drafter)
-    capacity: int
-    key_impl: Any
     mesh: Mesh | None
     options: tuple[tuple[str, Any], ...]  # for `decode_step`
     is_concurrent: bool
+    capacity: int = 1
+    key_impl: Any = None
+    is_packed: bool = False  # as in `Footprint`
     num_drafts: int | None = None  # in place of the drafter's own
 
 
-def is_incremental(drafter: Any) -> bool:
-    return hasattr(drafter, "prefill")
+class Program(NamedTuple):
+    jitted: Callable[[Plan], Any]
+    decodes: bool
 
 
 def count_pages_in(pools: Pools) -> int:
     return len(jax.tree.leaves(pools[0])[0]) if pools else 0
 
 
-def program(*donated: int) -> Callable[[Callable[..., Any]], Any]:
+def program(*donated: int, decodes: bool = False) -> Callable[[Callable[..., Any]], Program]:
     """Compiles `function(models, *arguments)`, which takes one group's part of each argument.
 
-    The compiled function first takes a `Shared`.
+    The compiled function first takes a `Shared`. Only one that `decodes` is given the processor
+    and the rule, so that the others are compiled once for all of those.
     """
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[..., Any]) -> Program:
         @functools.lru_cache(64)
         def for_plan(plan: Plan) -> Any:
             def on_group(shared: Shared, *arguments: Any) -> Any:
@@ -92,7 +100,7 @@ def program(*donated: int) -> Callable[[Callable[..., Any]], Any]:
             options = COMPILER_OPTIONS | (CONCURRENT_OPTIONS if plan.is_concurrent else {})
             return jax.jit(run, donate_argnums=donated, compiler_options=options)
 
-        return for_plan
+        return Program(for_plan, decodes)
 
     return decorate
 
@@ -104,8 +112,14 @@ class Models(NamedTuple):
     plan: Plan
     options: dict[str, Any]  # for `decode_step`
 
+    @property
+    def is_incremental(self) -> bool:
+        return traits(self.target, self.drafter).is_incremental
+
     def processor_of(self, slot: State) -> Processor | None:
-        return slot.processor if self.processor is None else self.processor
+        """The engine's, and then the request's own."""
+        both = [each for each in (self.processor, slot.processor) if each is not None]
+        return chain(*both) if len(both) == 2 else next(iter(both), None)
 
     def empty_caches(self, tokens: Int[Array, " capacity"], length: Int[Array, ""]) -> Caches:
         """The caches that can be paged have a table, of no pages. Another drafter's are its own."""
@@ -115,7 +129,7 @@ class Models(NamedTuple):
             return _map_paged(lambda each: each.with_pools({}, table), cache)
 
         capacity = self.plan.capacity
-        if is_incremental(self.drafter):
+        if self.is_incremental:
             state = paged(self.drafter.init_cache(capacity))
         else:
             state = self.drafter.init(jnp.maximum(tokens, 0), length, capacity)
@@ -157,19 +171,20 @@ def detach[T](whole: T) -> tuple[Pools, T]:
 
 
 @program()
-def describe(models: Models, slots: State) -> tuple[Pools, Caches, Array | None]:
+def describe(models: Models) -> tuple[Pools, Caches, Array | None]:
     """Only ever traced: the shapes of the pools, of a slot's own caches and of a draft."""
-    row = jax.tree.map(lambda x: x[0], slots)
-    pools, caches = detach(models.empty_caches(row.tokens, row.length))
+    text = jnp.zeros(models.plan.capacity, jnp.int32), jnp.int32(1)
+    pools, caches = detach(models.empty_caches(*text))
     drafts = None
-    if not is_incremental(models.drafter):
-        key = jax.random.wrap_key_data(row.key, impl=models.plan.key_impl)
-        text = row.tokens, row.length, row.sampling
-        drafts = jnp.asarray(models.drafter.propose(key, caches[1], *text, None)[0].tokens)
+    if not models.is_incremental:
+        key = jax.random.key(0, impl=models.plan.key_impl)
+        sampling = jax.tree.map(jnp.asarray, Sampling().broadcast())
+        drafts = models.drafter.propose(key, caches[1], *text, sampling, None)[0].tokens
+        drafts = jnp.asarray(drafts)
     return jax.tree.map(lambda x: jnp.asarray(x)[None], (pools, caches, drafts))
 
 
-@program()
+@program(decodes=True)
 def describe_judging(models: Models, pools: Pools, slots: State, tables: Array) -> Any:
     """Only ever traced: the shapes of what an acceptance rule takes after its key."""
 
@@ -182,112 +197,137 @@ def describe_judging(models: Models, pools: Pools, slots: State, tables: Array) 
 
 
 @program()
-def begin(models: Models, tokens: Int[Array, "lanes capacity"], lengths: Array) -> Caches:
-    return jax.vmap(lambda *text: detach(models.empty_caches(*text))[1])(tokens, lengths)
+def begin(models: Models, tokens: Int[Array, "1 capacity"], lengths: Int[Array, " 1"]) -> Caches:
+    caches = detach(models.empty_caches(tokens[0], lengths[0]))[1]
+    return jax.tree.map(lambda x: jnp.asarray(x)[None], caches)
+
+
+@program(decodes=True)
+def complete(models: Models, rows: State, lanes: Caches, places: Int[Array, " n"]) -> State:
+    """Gives rows their lanes' caches, and their processors' states after any earlier output."""
+    states = jax.vmap(lambda row: state_after(models.processor_of(row), row.context))(rows)
+    cache, drafter = _rows_of(lanes, places)
+    return rows._replace(cache=cache, drafter=drafter, processor_state=states)
 
 
 @program()
-def replay(models: Models, lanes: State) -> Any:
-    """The processor's state after each text, which has output if it was set aside."""
-    return jax.vmap(lambda lane: state_after(models.processor_of(lane), lane.context))(lanes)
+def gather[T](_: Models, batch: T, places: Int[Array, " n"]) -> T:
+    return _rows_of(batch, places)
 
 
 @program(1)
-def restore(_: Models, lanes: Any, saved: Any, chosen: Bool[Array, " 1"]) -> Any:
-    return jax.tree.map(lambda new, old: jnp.where(chosen[0], old, new), lanes, saved)
+def scatter[T](_: Models, batch: T, rows: T, places: Int[Array, " n"]) -> T:
+    return _with_rows(batch, rows, places)
 
 
 @program(1)
-def copy_page(_: Models, pools: Pools, pairs: Int[Array, "1 2"]) -> Pools:
-    return jax.tree.map(lambda pool: pool.at[pairs[0, 1]].set(pool[pairs[0, 0]]), pools)
+def copy_pages(_: Models, pools: Pools, sources: Int[Array, " n"], places: Array) -> Pools:
+    return _with_rows(pools, _rows_of(pools, sources), places)
 
 
 @program(1, 2)
-def prefill(
-    models: Models, pools: Pools, lanes: Caches, tables: Array, tokens: Array, *span: Array
+def read(
+    models: Models, pools: Pools, lanes: Caches, tables: Int[Array, "lanes N"], chunk: Chunk
 ) -> tuple[Pools, Caches, Array]:
-    """Reads a chunk; `span` is its start and `num_valid`. The last result is there to wait on."""
-
-    def one(hollow: Caches, table: Array, tokens: Array, *span: Array) -> tuple[Pools, Caches]:
-        caches = attach(hollow, pools, table)
-        cache, state = read_chunk(models.target, models.drafter, caches, tokens, *span)
-        if is_incremental(models.drafter):
-            state = models.drafter.prefill(state, tokens[:-1], *span)
-        return detach((cache, state))
-
-    pools, caches = one(*jax.tree.map(lambda x: x[0], (lanes, tables, tokens, *span)))
-    return pools, jax.tree.map(lambda x: x[None], caches), span[0] + span[1]
+    """Has the target and the drafter read a chunk. The last result is there to wait on."""
+    return _read(models, pools, lanes, tables, chunk, with_target=True)
 
 
 @program(1, 2)
 def catch_up(
-    models: Models, pools: Pools, slots: State, tables: Array, *chunks: Array
-) -> tuple[Pools, State]:
-    """Shows each slot's drafter some tokens; `chunks` are those, their starts and `num_valid`."""
-
-    def one(state: State, *chunk: Array) -> tuple[State, None]:
-        return state._replace(drafter=models.drafter.prefill(state.drafter, *chunk)), None
-
-    return models.over_slots(one, pools, slots, tables, *chunks)[:2]
+    models: Models, pools: Pools, slots: Caches, tables: Int[Array, "slots N"], chunk: Chunk
+) -> tuple[Pools, Caches, Array]:
+    """`read`, for a drafter alone that has rested."""
+    return _read(models, pools, slots, tables, chunk, with_target=False)
 
 
-@program(1)
-def seat(_: Models, slots: State, lanes: State, places: Int[Array, " 1"]) -> State:
-    """A place of -1 seats nothing."""
-    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
-    return jax.tree.map(lambda old, new: old.at[places].set(new, **options), slots, lanes)
+def _read(
+    models: Models, pools: Pools, lanes: Caches, tables: Array, chunk: Chunk, with_target: bool
+) -> tuple[Pools, Caches, Array]:
+    """Each layer writes every row's keys before any row attends, so a prompt can be many rows."""
+
+    def with_runs(caches: Caches, runs: Runs | None) -> Caches:
+        if not models.plan.is_packed:
+            return caches
+        return _map_paged(lambda each: each.with_runs(runs), caches)
+
+    def one(hollow: Caches, lane: Array, tokens: Array, *span: Array) -> tuple[Pools, Caches]:
+        caches = attach(hollow, pools, take(tables, lane, fill=PADDING))
+        cache, state = with_runs(caches, Runs(chunk.firsts, chunk.counts))
+        if with_target:
+            cache, state = read_chunk(models.target, models.drafter, (cache, state), tokens, *span)
+        if models.is_incremental:
+            state = models.drafter.prefill(state, tokens[:-1], *span)
+        return detach(with_runs((cache, state), None))
+
+    rows = _rows_of(lanes, chunk.lanes), chunk.lanes, chunk.tokens, chunk.starts, chunk.num_valid
+    pools, caches = jax.vmap(one, out_axes=(None, 0))(*rows)
+    is_last = jnp.arange(len(chunk.lanes)) + 1 == take(chunk.firsts + chunk.counts, chunk.lanes)
+    lanes = _with_rows(lanes, caches, jnp.where(is_last, chunk.lanes, PADDING))
+    return pools, lanes, chunk.starts[:1] + 1
 
 
-@program()
-def gather[T](_: Models, rows: T, places: Int[Array, " n"]) -> T:
-    return jax.tree.map(lambda x: x.at[places].get(mode="clip"), rows)
+class Visit(NamedTuple):
+    """What the device's loop is to do. A row of it is a slot, or else vacant.
 
-
-@program(1, 2)
-def advance(
-    models: Models,
-    pools: Pools,
-    slots: State,
-    tables: Int[Array, "slots N"],
-    last_lengths: Int[Array, " slots"],
-    until: Int[Array, "1 2"],
-) -> tuple[Pools, State, tuple[Info, Array, Array]]:
-    """Steps until a slot passes its last length, which is 0 if it is vacant, or `until` says.
-
-    That is a number of steps, and a number of slots that are still running.
-
-    Returns:
-        The pools and the slots; then each slot's steps, how many it took, and its `Finish`.
+    Attributes:
+        places: Each row's slot, or -1. None if every slot is a row, in its order.
+        last_lengths: The loop ends before a row steps from a longer text. 0 if it is vacant.
+        until: It also ends after this many steps, or when no more than this many rows run.
     """
-    (num_steps, fewest), vacant = until[0], last_lengths == 0
-    slots = slots._replace(
-        finish=jnp.where(vacant, Finish.CANCELLED.value, slots.finish),
-        length=jnp.where(vacant, 1, slots.length),
+
+    places: Int[Any, " rows"] | None
+    tables: Int[Any, "rows N"]
+    last_lengths: Int[Any, " rows"]
+    until: Int[Any, "1 2"]
+
+
+@program(1, 2, decodes=True)
+def advance(
+    models: Models, pools: Pools, slots: State, visit: Visit
+) -> tuple[Pools, State, tuple[Info, Array, Array]]:
+    """Gives the pools and the slots; then each row's steps, how many it took, and its `Finish`."""
+    (num_steps, fewest), vacant = visit.until[0], visit.last_lengths == 0
+    rows = slots if visit.places is None else _rows_of(slots, visit.places)
+    rows = rows._replace(
+        finish=jnp.where(vacant, Finish.CANCELLED.value, rows.finish),
+        length=jnp.where(vacant, 1, rows.length),
     )
     one = functools.partial(decode_step, models.target, models.drafter, **models.options)
-    step = jax.jit(lambda pools, slots: models.over_slots(one, pools, slots, tables))
+    step = jax.jit(lambda pools, rows: models.over_slots(one, pools, rows, visit.tables))
 
     def goes_on(carry: Any) -> Array:
-        number, _, slots, _, _ = carry
-        running = slots.finish == Finish.RUNNING.value
-        have_room = jnp.all(~running | (slots.length <= last_lengths))
+        number, _, rows, _, _ = carry
+        running = rows.finish == Finish.RUNNING.value
+        have_room = jnp.all(~running | (rows.length <= visit.last_lengths))
         return (number < num_steps) & (jnp.sum(running) > fewest) & have_room
 
     def take_step(carry: Any) -> Any:
-        number, pools, slots, steps, counts = carry
-        counts += slots.finish == Finish.RUNNING.value
-        pools, slots, info = step(pools, slots)
+        number, pools, rows, steps, counts = carry
+        counts += rows.finish == Finish.RUNNING.value
+        pools, rows, info = step(pools, rows)
         steps = jax.tree.map(lambda old, new: old.at[:, number].set(new), steps, info)
-        return number + 1, pools, slots, steps, counts
+        return number + 1, pools, rows, steps, counts
 
     steps = jax.tree.map(
         lambda x: jnp.zeros((len(vacant), MOST_STEPS, *x.shape[1:]), x.dtype),
-        step.eval_shape(pools, slots)[2],
+        step.eval_shape(pools, rows)[2],
     )
-    start = jnp.int32(0), pools, slots, steps, jnp.zeros_like(last_lengths)
-    _, pools, slots, steps, counts = lax.while_loop(goes_on, take_step, start)
-    return pools, slots, (steps, counts, slots.finish)
+    start = jnp.int32(0), pools, rows, steps, jnp.zeros_like(visit.last_lengths)
+    _, pools, rows, steps, counts = lax.while_loop(goes_on, take_step, start)
+    slots = rows if visit.places is None else _with_rows(slots, rows, visit.places)
+    return pools, slots, (steps, counts, rows.finish)
 
 
-def _map_paged[T](function: Callable[[PagedCache], Any], tree: T) -> T:
+def _rows_of[T](batch: T, places: Int[Array, " n"]) -> T:
+    return jax.tree.map(lambda x: x.at[places].get(mode="clip", wrap_negative_indices=False), batch)
+
+
+def _with_rows[T](batch: T, rows: T, places: Int[Array, " n"]) -> T:
+    """A place of -1 takes nothing."""
+    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+    return jax.tree.map(lambda old, new: old.at[places].set(new, **options), batch, rows)
+
+
+def _map_paged[T](function: Callable[[Any], Any], tree: T) -> T:
     return jax.tree.map(lambda x: function(x) if is_paged(x) else x, tree, is_leaf=is_paged)

@@ -1,4 +1,4 @@
-"""One sequence on its way through `generate`, as the host sees it, and what it becomes."""
+"""One sequence on its way through the engine, as the host sees it, and what it becomes."""
 
 import dataclasses
 import functools
@@ -12,6 +12,7 @@ from jaxspec.core.indexing import PADDING
 from jaxspec.core.sampling_params import Sampling
 from jaxspec.core.verdict import Status
 from jaxspec.decoding.state import Finish, Info
+from jaxspec.engine.stops import Stops
 from jaxspec.protocols import Processor
 
 
@@ -26,10 +27,11 @@ class Generation:
         num_steps: Calls of the target, the prompt's aside.
         num_drafted: Drafts proposed.
         num_accepted: Drafts that became output.
-        seconds: The whole call's decoding time, without compilation and the prompts.
+        seconds: Decoding time, without compilation and the prompts. From `generate` it is the
+            whole call's, and from an `Engine` that of the visits in which this sequence ran.
         logprobs: Of each token, if asked for.
-        num_cached: Tokens of the prompt that were reused, from a `PromptCache` or another sample.
-        prefill_seconds: The time that it took to read this prompt.
+        num_cached: Tokens of the prompt that were reused from another text, and not read.
+        prefill_seconds: This prompt's share of the time that it took to read the prompts.
         speedup: With `num_drafts="auto"`, the whole call's speed over that of its plain steps.
     """
 
@@ -56,30 +58,29 @@ class Generation:
 
 
 class Settings(NamedTuple):
-    """The fields of a `State` that no step changes, in NumPy."""
+    """What a request was added with, besides its prompt and budget. The arrays are NumPy's."""
 
     key: UInt32[np.ndarray, " words"]
     stop_tokens: Int[np.ndarray, " stops"]
     sampling: Sampling
     processor: Processor | None = None
+    stops: Stops | None = None
+    has_logprobs: bool = False
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Request:
-    """A prompt, its limits, and its progress.
+    """A sequence in an `Engine`. Read it, and leave changing it to the engine.
 
     Attributes:
-        index: Its place among the results.
-        prompt: The same array for all the samples of one prompt.
+        index: How many requests the engine had been given before this one.
+        prompt: Its token ids.
         budget: `max_new_tokens`.
         max_length: The most that prompt and output can come to.
-        settings: None where only the scheduler is run.
         output: The new ids so far.
-        steps: Each step's `Info`, in runs with a leading axis.
-        length: Of the text on the device, which may run on past a stop sequence.
-        pages: Its pages, while it has a slot.
-        drafter: While it is set aside, the state of a drafter that prefill cannot rebuild.
-        num_unread: Tokens that came while a drafter with a cache was resting.
+        num_seen: How many of them there were before the latest `step` that gave this request.
+        finish: Why it ended, or `Finish.RUNNING`.
+        drafter_state: In NumPy, at its end, if the engine was asked to keep that.
     """
 
     index: int
@@ -88,19 +89,25 @@ class Request:
     max_length: int
     settings: Any = None
     output: list[int] = dataclasses.field(default_factory=list)
-    steps: list[Info] = dataclasses.field(default_factory=list)
+    num_seen: int = 0
     finish: Finish = Finish.RUNNING
-    length: int = dataclasses.field(init=False)
-    pages: list[int] = dataclasses.field(default_factory=list)
-    drafter: Any = None
-    num_unread: int = 0
+    drafter_state: Any = None
     num_cached: int = 0
+    seconds: float = 0.0
     prefill_seconds: float = 0.0
+    visits: list[Any] = dataclasses.field(default_factory=list)  # an `Info` of each one's steps
 
     def __post_init__(self) -> None:
-        self.length = len(self.prompt)
         if not self.room:
             self.finish = Finish.CACHE_FULL if self.budget else Finish.LENGTH
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.prompt)} + {len(self.output)} tokens"
+        return f"<Request {self.index}: {sizes}, {self.finish.name}>"
+
+    @property
+    def done(self) -> bool:
+        return self.finish != Finish.RUNNING
 
     @property
     def room(self) -> int:
@@ -108,68 +115,82 @@ class Request:
         return self.max_length - len(self.prompt)
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    @property
     def text(self) -> Int[np.ndarray, " length"]:
+        """The prompt and the output."""
         return np.concatenate([self.prompt, np.asarray(self.output, np.int32)])
 
-    def record(self, steps: Info, finish: Finish) -> None:
-        """Takes the steps of one run of the device's loop."""
-        tokens = np.asarray(steps.tokens)
-        new = tokens[tokens != PADDING].tolist()
-        self.output += new
-        self.length += len(new)
-        self.steps.append(steps)
-        self.finish = finish
+    @property
+    def new_tokens(self) -> list[int]:
+        """What it gained in the latest `step` that gave this request."""
+        return self.output[self.num_seen :]
 
-    def stop_at(self, count: int) -> None:
-        """Ends the output after `count` tokens, the last of which came in the latest run."""
-        if count == len(self.output) and self.finish == Finish.STOP_TOKEN:
-            return
-        steps: Any = self.steps.pop()
-        room = count - len(self.output) + steps.num_emitted.sum()
-        room -= np.cumsum(steps.num_emitted) - steps.num_emitted
-        emitted = np.minimum(steps.num_emitted, room)
-        steps = steps._replace(
-            tokens=np.where(
-                np.arange(steps.tokens.shape[1]) < room[:, None], steps.tokens, PADDING
-            ),
-            num_emitted=emitted,
-            num_accepted=np.minimum(steps.num_accepted, emitted),
-            # As in a step, a fault beyond the end is no fault of the sequence.
-            status=np.where(emitted > steps.num_accepted, steps.status, 0),
+    def result(self) -> Generation:
+        """What there is so far, if it is not done."""
+        counts = [(x.num_drafted, x.num_accepted, x.status) for x in self.visits]
+        drafted, accepted, status = np.hstack([np.zeros((3, 0), np.int32), *counts])
+        logprobs = None
+        if self.settings.has_logprobs:
+            logprobs = [p for x in self.visits for p in x.logprobs[x.tokens != PADDING].tolist()]
+        return Generation(
+            tokens=list(self.output),
+            finish=self.finish,
+            status=Status(int(np.bitwise_or.reduce(status))),
+            num_steps=len(status),
+            num_drafted=int(drafted.sum()),
+            num_accepted=int(accepted.sum()),
+            seconds=self.seconds,
+            logprobs=logprobs,
+            num_cached=self.num_cached,
+            prefill_seconds=self.prefill_seconds,
         )
-        self.steps.append(jax.tree.map(lambda field: field[room > 0], steps))
-        del self.output[count:]
-        self.finish = Finish.STOP_SEQUENCE
 
-    def all_steps(self) -> Any:
-        """An `Info` with a leading axis, which is empty if there was no step."""
+    def steps(self) -> Any:
+        """An `Info` with one row for each step so far."""
         none: Any = np.zeros(0, np.int32)
-        runs = self.steps or [Info(none.reshape(0, 1), none, none, none, none, none.reshape(0, 1))]
-        width = max(run.tokens.shape[1] for run in runs)
+        visits = self.visits or [Info(none.reshape(0, 1), none, none, none, none)]
+        width = max(visit.tokens.shape[1] for visit in visits)
 
         def join(*parts: np.ndarray) -> np.ndarray:
             if parts[0].ndim == 1:
                 return np.concatenate(parts)
-            fill = PADDING if parts[0].dtype.kind == "i" else 0
-            added = [((0, 0), (0, width - part.shape[1])) for part in parts]
-            return np.vstack(
-                list(map(functools.partial(np.pad, constant_values=fill), parts, added))
+            pad = functools.partial(np.pad, constant_values=PADDING * (parts[0].dtype.kind == "i"))
+            return np.vstack([pad(part, ((0, 0), (0, width - part.shape[1]))) for part in parts])
+
+        return jax.tree.map(join, *visits)
+
+    def record(self, steps: Any, finish: Finish) -> None:
+        """Takes the steps of one visit."""
+        output = self.output + steps.tokens[steps.tokens != PADDING].tolist()
+        # In one statement, so that Ctrl-C cannot come between them.
+        self.output, self.visits, self.finish = output, [*self.visits, steps], finish
+
+    def end_at(self, count: int, finish: Finish) -> None:
+        """Ends the output after `count` tokens, and forgets the steps that came later."""
+        room, visits = count, []
+        for steps in self.visits:
+            left = room - (np.cumsum(steps.num_emitted) - steps.num_emitted)
+            emitted = np.minimum(steps.num_emitted, left)
+            is_kept = np.arange(steps.tokens.shape[1]) < left[:, None]
+            steps = steps._replace(
+                tokens=np.where(is_kept, steps.tokens, PADDING),
+                num_emitted=emitted,
+                num_accepted=np.minimum(steps.num_accepted, emitted),
+                # As in a step, a fault beyond the end is no fault of the sequence.
+                status=np.where(emitted > steps.num_accepted, steps.status, 0),
             )
+            if room > 0:
+                visits.append(Info._make(x if x is None else x[left > 0] for x in steps))
+                room -= int(visits[-1].num_emitted.sum())
+        self.output, self.visits, self.finish = self.output[:count], visits, finish
 
-        return jax.tree.map(join, *runs)
-
-    def result(self, seconds: float, speedup: float | None, with_logprobs: bool) -> Generation:
-        steps = self.all_steps()
-        return Generation(
-            tokens=self.output,
-            finish=self.finish,
-            status=Status(int(np.bitwise_or.reduce(steps.status))),
-            num_steps=len(steps.status),
-            num_drafted=int(steps.num_drafted.sum()),
-            num_accepted=int(steps.num_accepted.sum()),
-            seconds=seconds,
-            logprobs=steps.logprobs[steps.tokens != PADDING].tolist() if with_logprobs else None,
-            num_cached=self.num_cached,
-            prefill_seconds=self.prefill_seconds,
-            speedup=speedup,
-        )
+    def look_for_stops(self) -> None:
+        """Among the new tokens."""
+        if not (stops := self.settings.stops):
+            return
+        end = stops.find(self.output, self.num_seen)
+        if end is not None and (end < len(self.output) or self.finish != Finish.STOP_TOKEN):
+            self.end_at(end, Finish.STOP_SEQUENCE)

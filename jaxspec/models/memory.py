@@ -58,9 +58,8 @@ def cache_bytes(shapes: Any, context: int, num_shards: int) -> int:
 def room(mesh: Mesh | None = None) -> int:
     """The most that each device could still hold. A host's CPU devices share its memory."""
     local = [devices.default_device()] if mesh is None else mesh.local_devices
-    stats = [device.memory_stats() or {} for device in local]
-    if all("bytes_limit" in each for each in stats):
-        return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+    if free := [count for count in map(devices.free_bytes, local) if count is not None]:
+        return min(free)
     return (psutil.virtual_memory().total + psutil.swap_memory().total) // len(local)
 
 

@@ -92,7 +92,8 @@ def on_shards[R, C](
     def spec_of(node: Any) -> Any:
         if not isinstance(node, KVCache):
             return P()
-        return KVCache(_spec(2), _spec(2), None if node.table is None else P(), node.capacity)  # type: ignore[arg-type]
+        whole = jax.tree.map(lambda _: P(), node)
+        return whole.with_pools(dict.fromkeys(node.pools, _spec(2)), whole.table)
 
     cached = jax.tree.map(spec_of, cache, is_leaf=lambda node: isinstance(node, KVCache))
     specs = [_spec(axes.get(id(each))) for each in variables], cached, *[P()] * len(arguments)

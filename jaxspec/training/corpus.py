@@ -16,9 +16,8 @@ from jaxspec.decoding.lengths import NoDrafter
 from jaxspec.decoding.limits import check_prompt
 from jaxspec.decoding.prefill import read
 from jaxspec.decoding.state import Finish
-from jaxspec.engine.engine import Loop
-from jaxspec.engine.inputs import Prompt, make_job
-from jaxspec.engine.request import Request
+from jaxspec.engine.engine import Engine
+from jaxspec.engine.inputs import Prompt
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.utils import checks
 from jaxspec.utils.training_defaults import LENGTH
@@ -86,30 +85,28 @@ def record(
     if lengths.max() >= length:
         raise ValueError(f"length must exceed the longest prompt's {lengths.max()}; got {length}")
     recorder = _Recorder(taps, state_shapes(target, taps))
-    job = make_job(
-        key,
-        target,
-        recorder,
-        rows,
-        max_new_tokens=(length - lengths).tolist(),
-        sampling=sampling,
-        stop_tokens=[],
-        capacity=length,
-    )
-    loop = Loop(job, {}, batch_size=min(checks.count("batch_size", batch_size, 1), len(rows)))
     tables = [np.zeros((len(rows), length - 1, *shape), jnp.bfloat16) for shape in recorder.shapes]
-
-    def on_steps(request: Request, num_seen: int) -> None:
-        bar.update(len(request.output) - num_seen)
-        if request.finish == Finish.BAD_TARGET_ROW:
-            raise ValueError("the target's logits held NaN, +inf or nothing finite")
-        if request.finish != Finish.RUNNING:
-            for table, states in zip(tables, loop.drafter_state(request), strict=True):
-                table[request.index] = states
-
-    total = int(np.sum(length - lengths))
-    with tqdm(total=total, desc="generating", unit="token", disable=not progress) as bar:
-        loop.run(on_steps)
-    tokens = np.stack([request.text for request in job.requests])
+    batch_size, budgets = (
+        min(checks.count("batch_size", batch_size, 1), len(rows)),
+        length - lengths,
+    )
+    engine = Engine(
+        target, recorder, capacity=length, batch_size=batch_size, keep_drafter_states=True
+    )
+    bar = tqdm(total=int(budgets.sum()), desc="generating", unit="token", disable=not progress)
+    with engine, bar:
+        requests = engine.add_batch(
+            key, rows, max_new_tokens=budgets.tolist(), sampling=sampling, stop_tokens=[], last=True
+        )
+        while engine.busy:
+            for request in engine.step():
+                bar.update(len(request.new_tokens))
+                if request.finish == Finish.BAD_TARGET_ROW:
+                    raise ValueError("the target's logits held NaN, +inf or nothing finite")
+                if request.done:
+                    for table, states in zip(tables, request.drafter_state, strict=True):
+                        table[request.index] = states
+                    request.drafter_state = None
+    tokens = np.stack([request.text for request in requests])
     generated = np.arange(1, length) >= lengths[:, None]
     return Corpus(tokens, dict(zip(taps, tables, strict=True)), generated)

@@ -86,3 +86,9 @@ def warp_size(architecture: str) -> int:
 
 def bytes_of(arrays: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def free_bytes(device: Any) -> int | None:
+    """What JAX may still allocate on an accelerator; None for a CPU."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None

@@ -129,6 +129,7 @@ def test_logits_that_are_not_finite_fail_the_command(command, tmp_path):
         (["abc", "--max-new-tokens", "-1"], "--max-new-tokens must be"),
         (["abc", "--tree", "2", "2", "4"], "--tree needs a model or a head"),
         (["abc", "--devices", "99"], "--devices must be at most the"),
+        (["abc", "--output", "out"], "--output needs --input"),
         (["abc", "--seed", "-1"], "--seed must be"),
         (["caf\udce9"], "is not valid Unicode"),
     ],
@@ -137,3 +138,39 @@ def test_a_mistake_gives_one_line(command, arguments, message):
     code, output, errors = command(*arguments)
     assert (code, output, errors.count("\n")) == (1, "", 1)
     assert message in errors
+
+
+class TestInput:
+    @pytest.fixture(autouse=True)
+    def prompts(self, tmp_path):
+        (tmp_path / "in.txt").write_text("abc\nbca\n\nabc\n")
+
+    def answer(self, command, *arguments):
+        return command("--input", "in.txt", "--draft", "none", "--temperature", "2", *arguments)
+
+    def test_a_run_goes_on_where_it_stopped_and_gives_the_same_texts(self, command, tmp_path):
+        def texts(lines):
+            return sorted((each["index"], each["text"]) for each in map(json.loads, lines))
+
+        code, printed, progress = self.answer(command)
+        expected = texts(lines := printed.splitlines(keepends=True))
+        assert (code, [index for index, _ in expected], "3/3" in progress) == (0, [0, 1, 2], True)
+        assert expected[0][1] != expected[2][1]
+        (path := tmp_path / "out.jsonl").write_text(lines[1] + lines[0][:30])
+        assert self.answer(command, "--output", "out.jsonl")[:2] == (0, "")
+        assert texts(resumed := path.read_text().splitlines()) == expected
+        assert resumed[0] == lines[1].strip()
+        assert "has every answer" in self.answer(command, "--output", "out.jsonl")[2]
+        code, _, errors = self.answer(command, "--output", "out.jsonl", "--seed", "1")
+        assert (code, "line 1: this is no answer" in errors) == (1, True)
+        assert path.read_text().splitlines() == resumed
+
+    @pytest.mark.parametrize("contents", ["notes", "notes\n", "[1]\n", '{"index": 7}\n'])
+    def test_another_file_is_left_alone(self, command, tmp_path, contents):
+        (path := tmp_path / "out").write_text(contents)
+        code, _, errors = self.answer(command, "--output", "out")
+        assert (code, "choose another --output" in errors, path.read_text()) == (1, True, contents)
+
+    def test_a_long_prompt_is_named_by_its_line(self, command, tmp_path):
+        (tmp_path / "in.txt").write_text("abc\n" + "a" * 200)
+        assert "the prompt on line 2 is too long" in self.answer(command)[2]

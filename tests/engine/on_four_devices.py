@@ -30,6 +30,7 @@ from jaxspec.engine.runner import Runner
 from tests import checkpoints
 from tests.checkpoints import FIXTURES
 from tests.decoding.test_own_rules import leviathan
+from tests.engine.on_two_hosts import episodes
 from tests.toy import Trigram
 
 KEY, VOCAB = jax.random.key(0), 2800
@@ -80,17 +81,17 @@ def test_generate_gathers_neither_logits_nor_caches(axes):
     if "model" in axes:
         target, small = (models.shard(model, mesh) for model in (target, small))
 
-    call, lowered = Runner.call, {}
+    compile_for, compiled = Runner._compiled, {}
 
-    def spy(engine, program, *arguments, **options):
-        lowered[program] = program(engine.plan).lower(programs.Shared(engine.weights), *arguments)
-        return call(engine, program, *arguments, **options)
+    def spy(runner, program, *arguments):
+        compiled[program] = compile_for(runner, program, *arguments)
+        return compiled[program]
 
     options |= {"mesh": mesh, "implementation": "interpret"}
-    with mock.patch.object(Runner, "call", spy):
+    with mock.patch.object(Runner, "_compiled", spy):
         assert generate(KEY, target, ModelDrafter(small, 2), prompts, **options) == expected
-    assert {kind for kind, _ in exchanged(lowered[programs.prefill].compile())} <= {"all-reduce"}
-    found = exchanged(lowered[programs.advance].compile())
+    assert {kind for kind, _ in exchanged(compiled[programs.read])} <= {"all-reduce"}
+    found = exchanged(compiled[programs.advance])
     assert {kind for kind, _ in found} == ({"all-reduce"} if "model" in axes else set())
     # The largest is a residual stream: two sequences of three tokens, 16 wide.
     assert all(size <= 2 * 3 * 16 for _, size in found)
@@ -138,6 +139,11 @@ def test_a_model_loaded_in_parts_generates_as_on_one_device(tmp_path, name, axes
     assert results == run(None, "xla")[1]
     experts = split.layers[1].mlp.experts.down_proj.codes
     assert len(experts.addressable_shards[0].data) * axes["model"] == len(experts)
+
+
+def test_requests_come_and_go_on_a_mesh():
+    mesh = jax.make_mesh((2, 2), ("batch", "model"))
+    assert episodes(FIXTURES / "qwen2", mesh) == episodes(FIXTURES / "qwen2", None)
 
 
 def test_the_kernels_run_on_each_devices_heads_and_experts(tmp_path):

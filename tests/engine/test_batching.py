@@ -25,7 +25,6 @@ from jaxspec import (
     generate,
     models,
 )
-from jaxspec.engine.inputs import make_job
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.utils.devices import bytes_of
@@ -35,6 +34,7 @@ from tests.toy import Ragged, Trigram
 KEY, CAPACITY, VOCAB = jax.random.key(0), 300, 6
 CONFIG = models.LlamaConfig(VOCAB, 8, 8, 1, 2, 1, 8)
 SPARSE = {"glm": "glm_moe_dsa", "v4": "deepseek_v4"}
+HEADS = "eagle3", "mtp"  # which read a token themselves, for their first draft
 PAGE_BYTES = 2 * 64 * 8 * 4
 TEXT = np.random.default_rng(0).integers(VOCAB, size=CAPACITY).tolist()
 
@@ -168,23 +168,17 @@ def test_texts_equal_those_of_one_sequence_at_a_time(kind, sizes, batch_size, ke
 def tight_memory(kind, batch_size):
     """Seven pages, where one sequence may need five."""
     if kind in SPARSE:
-        job = make_job(
-            KEY,
-            *pair(kind),
-            [1],
-            max_new_tokens=1,
-            capacity=CAPACITY,
-            n=1,
-            sampling=jaxspec.Sampling(),
-            processor=None,
-            stop_tokens=None,
-        )
-        engine = Runner(job, {}, None)
-        assert engine.is_target_paged
-        return 7 * bytes_of(engine.page_shapes) + batch_size * engine.slot_bytes
+        runner = Runner(*pair(kind), {"method": "auto"}, None)
+        runner.use_keys(jax.random.key_impl(KEY))
+        shapes = runner.footprint(CAPACITY)
+        assert shapes.is_target_paged
+        # A quarter goes to snapshots, if there are any.
+        return (7 if shapes.is_paged else 9) * bytes_of(
+            shapes.pages
+        ) + batch_size * shapes.slot_bytes
     paged = 1 if kind in ("none", "ngram", "wrapped", "stateful", "adapted") else 2
     own = 5 * PAGE_BYTES + 4 * CAPACITY if kind in ("wrapped", "adapted") else 32
-    return 7 * paged * PAGE_BYTES + batch_size * own
+    return (9 if kind == "wrapped" else 7) * paged * PAGE_BYTES + batch_size * own
 
 
 def test_that_memory_is_tight_enough_to_set_sequences_aside(monkeypatch):
@@ -201,7 +195,7 @@ def test_samples_and_conversations_reuse_what_was_read(kind):
     (target, drafter), cache = pair(kind), PromptCache()
     options = {"max_new_tokens": 20, "capacity": CAPACITY, "batch_size": 3, "prompt_cache": cache}
     samples = generate(KEY, target, drafter, TEXT[:100], n=3, **options)
-    assert [sample.num_cached for sample in samples] == [0, 99, 99]
+    assert [sample.num_cached for sample in samples] == [0, *[99 - (kind in HEADS)] * 2]
     for key, sample in zip(jax.random.split(KEY, 3), samples, strict=True):
         assert_as_alone(key, target, drafter, TEXT[:100], sample)
 
@@ -291,7 +285,9 @@ def test_the_number_of_prompts_and_new_weights_compile_nothing(caplog):
 
 def test_a_long_straggler_moves_to_a_narrower_batch(monkeypatch):
     widths, advance, target = [], Runner.advance, Trigram.random(0)
-    monkeypatch.setattr(Runner, "advance", lambda *a: widths.append(len(a[1])) or advance(*a))
+    monkeypatch.setattr(
+        Runner, "advance", lambda *a: widths.append(len(a[1].tables)) or advance(*a)
+    )
     keys, budgets = jax.random.split(KEY, 8), [3, 3, 200, 3, 3, 3, 3, 3]
     results = generate(keys, target, None, [[1]] * 8, max_new_tokens=budgets)
     assert (widths[0], widths[-1]) == (8, 1)

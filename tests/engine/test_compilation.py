@@ -13,5 +13,7 @@ def test_programs_are_dropped_only_when_memory_maps_run_short(monkeypatch, share
     traces = []
     function = jax.jit(lambda x: traces.append(x.shape) or x + 1)
     for _ in range(2):
-        assert compilation.Compiler(has_kernels=False).call("key", function, 1) == 2
+        compiler = compilation.Compiler(jax.devices("cpu")[0])
+        (program,) = compiler.start([(function, (1,), None)])
+        assert compiler.finish(program)(1) == 2
     assert len(traces) == num_traces

@@ -113,6 +113,22 @@ def test_one_key_gives_equal_prompts_different_texts():
     assert first.tokens != second.tokens
 
 
+def test_no_prompts_give_no_results():
+    assert (
+        generate(KEY, TARGET, None, []) == generate(KEY, TARGET, None, np.ones((0, 3), int)) == []
+    )
+
+
+def test_a_list_of_keys_equals_their_array_and_compiles_nothing_for_its_length(caplog):
+    keys = jax.random.split(KEY, 70)
+    listed, options = list(keys), {"max_new_tokens": 2, "batch_size": 64}
+    expected = generate(keys, TARGET, None, [[1]] * 70, **options)
+    generate(listed[:2], TARGET, None, [[1]] * 2, **options)
+    with jax.log_compiles():
+        assert generate(listed, TARGET, None, [[1]] * 70, **options) == expected
+    assert "Compiling" not in caplog.text
+
+
 def test_the_callers_arrays_survive_donation():
     keys, sampling = jax.random.split(KEY), Sampling(jnp.ones(2))
     runs = [generate(keys, TARGET, None, [[1], [1]], sampling=sampling) for _ in range(2)]
@@ -175,7 +191,6 @@ def test_64_bit_mode_changes_nothing():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"prompts": []}, "prompt must have at least one token"),
         ({"prompts": [[1], []]}, r"prompts\[1\] must have at least one token"),
         ({"prompts": "text"}, "prompt must be a list of token ids"),
         ({"prompts": ["some", "text"]}, "prompt must be a list of token ids"),

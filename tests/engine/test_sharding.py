@@ -7,7 +7,7 @@ import pytest
 
 from jaxspec import NGramDrafter, Sampling, generate, models
 from tests.checkpoints import FIXTURES, with_mtp
-from tests.engine.on_two_hosts import texts
+from tests.engine.on_two_hosts import episodes, texts
 from tests.support import python
 
 
@@ -54,7 +54,7 @@ def test_two_processes_generate_what_one_does(tmp_path):
         return python("-m", "tests.engine.on_two_hosts", str(folder), address, rank, **devices)
 
     with ThreadPoolExecutor(2) as pool:
-        results, expected = pool.map(host, "01"), texts(folder, None)
+        results, expected = pool.map(host, "01"), [texts(folder, None), episodes(folder, None)]
     for result in results:
         assert result.returncode == 0, result.stderr
         assert json.loads(result.stdout.splitlines()[-1]) == expected

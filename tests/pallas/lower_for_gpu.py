@@ -6,6 +6,7 @@ Only jaxlib's GPU runtime is replaced. Prints the launches in each jitted, twice
 import functools
 import json
 import sys
+from concurrent.futures import wait
 from pathlib import Path
 from unittest import mock
 
@@ -36,7 +37,7 @@ def updates_in_place(platform, runtime):
         return launch(double, x, out=(x, x), backend="triton", input_output_aliases={0: 0})
 
     traced, before = jax.jit(call).trace(jnp.zeros(8)), runtime.TritonKernel.call_count
-    precompile(traced.jaxpr, platform)
+    wait(precompile(traced.jaxpr, platform))
     ahead = runtime.TritonKernel.call_count
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     # The runtime gives the kernel its buffers in order, so the aliased output must be the last.

@@ -20,7 +20,7 @@ from jaxspec import (
     testing,
 )
 from jaxspec.decoding.processing import Cursor
-from jaxspec.engine.runner import Runner
+from jaxspec.engine.scheduler import Scheduler
 from jaxspec.processors import Context
 from jaxspec.utils.closures import convert
 from tests.support import assert_distributed, expected_probs, slow
@@ -90,11 +90,12 @@ def test_a_sequence_that_is_set_aside_gets_its_state_back(monkeypatch):
     def only_the_sum(logits, context):
         return jnp.where(processor(logits, context) > -jnp.inf, -jnp.inf, 0)
 
-    def seat(self, admissions, lanes, seat=Runner.seat):
-        replayed.extend(len(each.request.output) for each in admissions)
-        seat(self, admissions, lanes)
+    def admit(scheduler, num_tokens, admit=Scheduler.admit):
+        seats = admit(scheduler, num_tokens)
+        replayed.extend(len(seat.request.output) for seat in seats)
+        return seats
 
-    monkeypatch.setattr(Runner, "seat", seat)
+    monkeypatch.setattr(Scheduler, "admit", admit)
     page = 64 * sum(x[0, 0].nbytes for x in jax.tree.leaves(target.init_cache(1)))
     forced = processors.stateful(
         processor.init, lambda total, token: total + token + 1, only_the_sum

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.layers import Linear, projection_of, table_of
 from jaxspec.models.weights import filled, tensors_of
 from jaxspec.ops.embeddings import Embeddings
-from jaxspec.protocols import Branches, Draft, Drafter, Guide
+from jaxspec.protocols import Branches, Draft, Drafter, Guide, HeadState
 from jaxspec.utils import meshes
 
 
@@ -207,11 +207,6 @@ class StepwiseHead(Head):
     def read_out(self, states: Float[Array, "T *state"]) -> Float[Array, "T hidden"]:
         """What the output layer takes."""
         return states
-
-
-class HeadState(NamedTuple):
-    cache: Any
-    latest: Float[Array, "*state"]  # predicts the first draft
 
 
 @jax.tree_util.register_dataclass

@@ -12,10 +12,12 @@ from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import take
 from jaxspec.core.paging import Pages
+from jaxspec.core.visibility import Runs
 from jaxspec.dispatch import Implementation, resolve, run, suits_fusion
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, PagedCache, count_pages
 from jaxspec.ops.attention.xla import unfused
 from jaxspec.pallas.attention.append import append
+from jaxspec.pallas.lowering import Backend
 from jaxspec.utils.vmap import into_shared
 
 Pools = tuple[Array, Array]
@@ -24,24 +26,29 @@ Pools = tuple[Array, Array]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KVCache(PagedCache):
-    """A sequence's own pages or, once `generate` has given it a table, pages of a common pool.
+    """A sequence's own pages or, once the engine has given it a table, pages of a common pool.
 
     Attributes:
         keys: As for `paged_attention`.
         values: Likewise.
         table: The sequence's pages in the pool. None if it has all of them, in order.
         capacity: The most tokens that the sequence holds.
+        runs: As for `paged_attention`, while the engine reads packed prompts.
     """
 
     keys: Float[Array, "pages P kv_heads D"]
     values: Float[Array, "pages P kv_heads D"]
     table: Int[Array, " N"] | None
     capacity: int = dataclasses.field(metadata={"static": True})
+    runs: Runs | None = None
 
     @classmethod
     def empty(cls, capacity: int, kv_heads: int, width: int, dtype: DTypeLike) -> "KVCache":
         shape = max(count_pages(capacity), 1), PAGE_SIZE, kv_heads, width
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), None, capacity)
+
+    def with_runs(self, runs: Runs | None) -> "KVCache":
+        return dataclasses.replace(self, runs=runs)
 
     def read(self, positions: Int[Array, " T"]) -> tuple[Array, Array]:
         """The keys and values at some positions; zeros where there are none."""
@@ -77,20 +84,24 @@ class KVCache(PagedCache):
                 new = unfused((rotate(k, cos, sin), v))
                 return _scatter(pools, (places, *new))[0], rotate(q, cos, sin)
 
+            def kernel(backend: Backend) -> tuple[Pools, Array]:
+                by_slot: Any = tuple(lax.collapse(pool, 0, 2) for pool in pools)
+                (keys, values), queries = append(by_slot, *rows, backend=backend)
+                return (keys.reshape(pools[0].shape), values.reshape(pools[0].shape)), queries
+
             # The kernel has no gradient, which only a sequence's own cache is asked for.
             if self.table is None or not suits_fusion(pools, q, k, v):
                 return xla()
-            return run(implementation, xla, lambda backend: append(pools, *rows, backend=backend))
+            return run(implementation, xla, kernel)
 
         return self._update(rotate_and_scatter, positions, q, k, v, turns)
 
     def _update(self, function: Any, positions: Array, *rows: Any) -> tuple["KVCache", Any]:
-        pools = tuple(lax.collapse(pool, 0, 2) for pool in (self.keys, self.values))
         if self.table is not None:
             function = functools.partial(into_shared, function)
-        pools, result = function(pools, (self._slots_of(positions), *rows))
-        keys, values = (pool.reshape(self.keys.shape) for pool in pools)
-        return KVCache(keys, values, self.table, self.capacity), result
+        pools, slots = (self.keys, self.values), self._slots_of(positions)
+        (keys, values), result = function(pools, (slots, *rows))
+        return dataclasses.replace(self, keys=keys, values=values), result
 
     def _slots_of(self, positions: Int[Array, " T"]) -> Int[Array, " T"]:
         positions = jnp.where(positions < self.capacity, positions, -1).astype(jnp.int32)
@@ -106,8 +117,10 @@ def rotate(
 
 
 def _scatter(pools: Pools, rows: tuple[Array, ...]) -> tuple[Pools, None]:
+    # By page, since XLA on a CPU copies a pool of one head that it has to reshape.
+    places = jnp.divmod(rows[0], PAGE_SIZE)
     keys, values = (
-        pool.at[rows[0]].set(new.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
+        pool.at[places].set(new.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
         for pool, new in zip(pools, rows[1:], strict=True)
     )
     return (keys, values), None

@@ -1,4 +1,4 @@
-"""What `generate` needs of a cache in order to keep it in pages that all sequences share."""
+"""What the engine needs of a cache in order to keep it in pages that all sequences share."""
 
 import dataclasses
 from typing import Any, Self
@@ -30,7 +30,7 @@ class PagedCache:
 
     @property
     def pools(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("table", "capacity")}
+        return {k: v for k, v in vars(self).items() if k not in ("table", "capacity", "runs")}
 
     def with_pools(self, pools: dict[str, Any], table: Int[Array, " N"] | None) -> Self:
         return dataclasses.replace(self, **pools, table=table)  # type: ignore[type-var]

@@ -11,17 +11,44 @@ from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.online_softmax import LOG2_E, Accumulator, hide
-from jaxspec.core.visibility import Visibility
+from jaxspec.core.visibility import Runs, Visibility
 from jaxspec.utils.vmap import with_batch_axis
 
 # Keys in one turn of the loop. An accelerator pays for every launch.
 _CPU_TILE, _TILE = 128, 1024
+# Queries of one run that share a read of its keys.
+_BLOCK = 32
 
 
 def attend(q: Array, keys: Array, values: Array, *rest: Any) -> Float[Array, "T H D"]:
     if jax.default_backend() == "cpu":
         return _one_at_a_time((keys, values), (q, *rest))
     return _attend(q, keys, values, *rest, tile=_TILE)
+
+
+def attend_runs(
+    q: Float[Array, "T H D"],
+    keys: Array,
+    values: Array,
+    page_tables: Int[Array, "runs N"],
+    runs: Runs,
+    visibility: Visibility,
+    scale: Float[Array, ""],
+) -> Float[Array, "T H D"]:
+    """Cuts each run into blocks of queries, and attends for those as for a batch."""
+    num_blocks = -(-runs.counts // _BLOCK)
+    numbers, ends = jnp.arange(len(q) // _BLOCK + len(num_blocks)), jnp.cumsum(num_blocks)
+    run = jnp.sum(ends[None] <= numbers[:, None], axis=1)
+    offsets = _BLOCK * (numbers - take(ends - num_blocks, run))
+    within = offsets[:, None] + jnp.arange(_BLOCK)[None]
+    is_real = within < take(runs.counts, run)[:, None]
+    tokens = jnp.where(is_real, take(runs.firsts, run)[:, None] + within, len(q))
+    start = (take(visibility.start, run) + offsets).astype(jnp.int32)
+    length = jnp.minimum(take(visibility.length, run), start + _BLOCK)
+    oldest = None if visibility.oldest is None else take(visibility.oldest, tokens, fill=2**30)
+    blocks = take(q, tokens), take(page_tables, run), Visibility(start, length, oldest, None)
+    mixed = jax.vmap(lambda q, *rest: attend(q, keys, values, *rest, scale))(*unfused(blocks))
+    return jnp.zeros_like(q).at[tokens].set(mixed, mode="drop")
 
 
 def unfused[T](values: T) -> T:

@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float, Int
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.intrinsics import Ref, iota, load, loop, store
 from jaxspec.core.online_softmax import LOG2_E, NO_MAX, Accumulator, hide
-from jaxspec.core.visibility import Visibility
+from jaxspec.core.visibility import Runs, Visibility
 from jaxspec.pallas.attention import configs
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.operands import matmul, matrix_axis
@@ -30,25 +30,52 @@ Scalar = Int[Array, ""]
 class _Cache(NamedTuple):
     keys: Float[Array, "pages P kv_heads D"]
     values: Float[Array, "pages P kv_heads D"]
-    page_table: Int[Array, " N"]
+    page_table: Int[Array, "*runs N"]
 
     def load_tile(
-        self, first: Scalar, wanted: Bool[Array, " n"], head: Scalar
-    ) -> tuple[Float[Array, "n D"], Float[Array, "n D"], Bool[Array, " n"]]:
-        """Keys and values from a position that is a multiple of n, and which of them exist."""
-        (num_pages, page_size, _, width), places = self.keys.shape, iota(len(wanted))
+        self,
+        run: tuple[Scalar, ...],
+        first: Scalar,
+        count: int,
+        wanted: Bool[Array, " n"] | None,
+        head: Scalar,
+    ) -> tuple[Float[Array, "n D"], Float[Array, "n D"], Bool[Array, "*n"]]:
+        """Keys and values from a position that is a multiple of `count`, and which exist."""
+        (num_pages, page_size, _, width), places = self.keys.shape, iota(count)
         size = jnp.int32(page_size)
-        if page_size % len(wanted):
-            page = load(self.page_table, lax.div(first + places, size), fill=PADDING)
+        if page_size % count:
+            page = load(self.page_table, *run, lax.div(first + places, size), fill=PADDING)
             index = page[:, None], lax.rem(first + places, size)[:, None]
         else:
-            page = load(self.page_table, lax.div(first, size), fill=PADDING)
+            page = load(self.page_table, *run, lax.div(first, size), fill=PADDING)
             index = page, (lax.rem(first, size) + places)[:, None]
+        where = True if wanted is None else wanted[:, None]
         keys, values = (
-            load(pool, *index, head, matrix_axis(width)[None], where=wanted[:, None])
+            load(pool, *index, head, matrix_axis(width)[None], where=where)
             for pool in (self.keys, self.values)
         )
-        return keys, values, wanted & (page >= 0) & (page < num_pages)
+        exists = (page >= 0) & (page < num_pages)
+        return keys, values, exists if wanted is None else wanted & exists
+
+
+class _Block(NamedTuple):
+    """A program's rows: `group` queries of one key `head` for each token, up to the token `end`."""
+
+    first_row: Scalar
+    end: Scalar | int
+    head: Scalar
+    group: int
+    tiles: configs.Tiles
+
+    def places(self) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
+        """Each row's token and query head."""
+        rows, group = iota(self.tiles.rows), jnp.int32(self.group)
+        if (
+            self.tiles.rows % self.group
+        ):  # otherwise the offsets are constants, and need no registers
+            rows += lax.rem(self.first_row, group)
+        tokens = lax.div(self.first_row, group) + lax.div(rows, group)
+        return tokens, self.head * group + lax.rem(rows, group)
 
 
 def attend(
@@ -89,6 +116,37 @@ def attend(
     return planned(plan, run, q, _Cache(keys, values, page_table), visibility, scale)
 
 
+def attend_runs(
+    q: Float[Array, "T H D"],
+    keys: Float[Array, "pages P kv_heads D"],
+    values: Float[Array, "pages P kv_heads D"],
+    page_tables: Int[Array, "runs N"],
+    runs: Runs,
+    visibility: Visibility,
+    scale: Float[Array, ""],
+    *,
+    architecture: str | None,
+    backend: Backend,
+) -> Float[Array, "T H D"]:
+    """`visibility` has a start and a length for each run. Rows outside the runs are not written."""
+    (num_tokens, num_heads, width), kv_heads = q.shape, keys.shape[2]
+    num_rows = num_tokens * num_heads // kv_heads
+    tiles = configs.tiles(architecture, num_rows, width, q.dtype.itemsize)
+    return launch(
+        functools.partial(_attend_runs, tiles=tiles),
+        q,
+        _Cache(keys, values, page_tables),
+        runs,
+        visibility,
+        scale,
+        out=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        grid=(num_rows // tiles.rows + len(runs.firsts), kv_heads),
+        num_warps=tiles.num_warps,
+        num_stages=tiles.num_stages,
+        backend=backend,
+    )
+
+
 def _attend_pages(
     q: Ref,
     cache: _Cache,
@@ -99,29 +157,88 @@ def _attend_pages(
     tiles: configs.Tiles,
     num_splits: int,
 ) -> None:
-    (num_tokens, num_heads, width), size = q.shape, jnp.int32(tiles.keys)
-    group = num_heads // cache.keys.shape[2]
-    split, kv_head = pl.program_id(0), pl.program_id(1)
+    group, split = q.shape[1] // cache.keys.shape[2], pl.program_id(0)
     # The last tokens see the most keys, so they start first.
-    block = pl.cdiv(num_tokens * group, tiles.rows) - 1 - pl.program_id(2)
-    rows, channels = block * tiles.rows + iota(tiles.rows), matrix_axis(width)[None]
-    tokens = lax.div(rows, jnp.int32(group))
-    heads = kv_head * group + lax.rem(rows, jnp.int32(group))
-    queries, factor = load(q, tokens[:, None], heads[:, None], channels), load(scale) * LOG2_E
+    number = pl.cdiv(q.shape[0] * group, tiles.rows) - 1 - pl.program_id(2)
+    block = _Block(number * tiles.rows, q.shape[0], pl.program_id(1), group, tiles)
     visibility = visibility._replace(start=load(visibility.start), length=load(visibility.length))
+    sums = _attend_block(q, cache, visibility, scale, block, split, num_splits)
+    (tokens, heads), channels = block.places(), matrix_axis(q.shape[2])[None]
+    if isinstance(out, Accumulator):
+        store(out.max, tokens, heads, split, value=sums.max)
+        store(out.sumexp, tokens, heads, split, value=sums.sumexp)
+        store(out.values, tokens[:, None], heads[:, None], split, channels, value=sums.values)
+    else:
+        store(out, tokens[:, None], heads[:, None], channels, value=sums.result())
+
+
+def _attend_runs(
+    q: Ref,
+    cache: _Cache,
+    runs: Runs,
+    visibility: Visibility,
+    scale: Ref,
+    out: Ref,
+    *,
+    tiles: configs.Tiles,
+) -> None:
+    group, each = q.shape[1] // cache.keys.shape[2], iota(runs.firsts.shape[0])
+    num_blocks = lax.div(load(runs.counts, each) * group + tiles.rows - 1, jnp.int32(tiles.rows))
+    number = jnp.sum(num_blocks, dtype=jnp.int32) - 1 - pl.program_id(0)
+    is_before = jnp.cumsum(num_blocks, dtype=jnp.int32) <= number
+
+    @pl.when(number >= 0)
+    def _() -> None:
+        run = jnp.sum(is_before, dtype=jnp.int32)
+        within = number - jnp.sum(jnp.where(is_before, num_blocks, 0), dtype=jnp.int32)
+        first = load(runs.firsts, run)
+        end = first + load(runs.counts, run)
+        block = _Block(first * group + within * tiles.rows, end, pl.program_id(1), group, tiles)
+        # Queries keep their numbers in the whole call, so the start is moved to match.
+        start, length = load(visibility.start, run) - first, load(visibility.length, run)
+        own = visibility._replace(start=start, length=length)
+        sums = _attend_block(q, cache, own, scale, block, run=(run,))
+        tokens, heads = (x[:, None] for x in block.places())
+        channels = matrix_axis(q.shape[2])[None]
+        store(out, tokens, heads, channels, value=sums.result(), where=tokens < end)
+
+
+def _attend_block(
+    q: Ref,
+    cache: _Cache,
+    visibility: Visibility,
+    scale: Ref,
+    block: _Block,
+    split: Scalar | int = 0,
+    num_splits: int = 1,
+    run: tuple[Scalar, ...] = (),
+) -> Accumulator:
+    (tokens, heads), tiles, size = block.places(), block.tiles, jnp.int32(block.tiles.keys)
+    queries = load(q, tokens[:, None], heads[:, None], matrix_axis(q.shape[2])[None])
+    factor = load(scale) * LOG2_E
+    # With several tokens there are masked tiles anyway, and those take the ragged ends too.
+    is_aligned = q.shape[0] > 1 and not cache.keys.shape[1] % tiles.keys
 
     def add_keys(sums: Accumulator, low: Scalar, high: Scalar, masked: bool) -> Accumulator:
         def add_tile(tile: Scalar, sums: Accumulator) -> Accumulator:
             positions = tile * size + iota(tiles.keys)
-            wanted = (positions >= low) & (positions < high)
-            keys, values, exists = cache.load_tile(tile * size, wanted, kv_head)
-            scores = matmul(queries, keys, transpose=True) * factor
+            wanted = None if is_aligned else (positions >= low) & (positions < high)
+            keys, values, exists = cache.load_tile(run, tile * size, tiles.keys, wanted, block.head)
+            scores = matmul(queries, keys, transpose=True)
             if masked:
-                visible = visibility.sees(load, tokens[:, None], positions[None]) & exists[None]
-                scores, values = hide(scores, values, visible)
-            else:
-                scores += jnp.where(exists, 0, -math.inf).astype(jnp.float32)[None]
-            return sums.add(scores, lambda weights: matmul(weights.astype(values.dtype), values))
+                seen = visibility._replace(length=jnp.where(exists, visibility.length, 0))
+                visible = seen.sees(load, tokens[:, None], positions[None])
+                scores, values = hide(scores * factor, values, visible)
+
+            def mix(weights: Array) -> Array:
+                return matmul(weights.astype(values.dtype), values)
+
+            if masked:
+                return sums.add(scores, mix)
+            if is_aligned:
+                return sums.add_scaled(scores, factor, exists, mix)
+            absent = jnp.where(exists, 0, -math.inf).astype(jnp.float32)[None]
+            return sums.add(scores * factor + absent, mix)
 
         first, high = lax.div(low, size), jnp.where(low < high, high, 0)
         if not masked:
@@ -133,44 +250,37 @@ def _attend_pages(
             (first, sums),
         )[1]
 
-    low, common_low, common_high, high = _key_ranges(
-        visibility, block * tiles.rows, tiles, q, group
-    )
-    sums = Accumulator.empty(tiles.rows, channels.shape[1])
+    low, common_low, common_high, high = _key_ranges(visibility, block)
+    if is_aligned:
+        common_low = jnp.minimum(lax.div(common_low + size - 1, size) * size, high)
+        common_high = jnp.maximum(lax.div(common_high, size) * size, common_low)
+    sums = Accumulator.empty(*queries.shape)
     sums = add_keys(sums, *_share(common_low, common_high, split, num_splits, size), masked=False)
     # The last split has the fewest common keys, and takes those that only some rows see.
     is_last = split == num_splits - 1
-    if num_tokens > 1 and visibility.oldest is not None:
+    if q.shape[0] > 1 and visibility.oldest is not None:
         sums = add_keys(sums, low, jnp.where(is_last, common_low, 0), masked=True)
-    if num_tokens > 1 or visibility.mask is not None:
+    if q.shape[0] > 1 or visibility.mask is not None:
         sums = add_keys(sums, common_high, jnp.where(is_last, high, 0), masked=True)
-
-    if isinstance(out, Accumulator):
-        store(out.max, tokens, heads, split, value=sums.max)
-        store(out.sumexp, tokens, heads, split, value=sums.sumexp)
-        store(out.values, tokens[:, None], heads[:, None], split, channels, value=sums.values)
-    else:
-        store(out, tokens[:, None], heads[:, None], channels, value=sums.result())
+    return sums
 
 
-def _key_ranges(
-    visibility: Visibility, first_row: Scalar, tiles: configs.Tiles, q: Ref, group: int
-) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+def _key_ranges(visibility: Visibility, block: _Block) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """Some row sees the keys between the outer bounds, and every row those between the inner."""
-    start, high = visibility.start, visibility.length
-    first, last = (lax.div(first_row + row, jnp.int32(group)) for row in (0, tiles.rows - 1))
-    last, common_high = jnp.minimum(last, q.shape[0] - 1), start
+    start, high, size = visibility.start, visibility.length, block.tiles.rows
+    first, last = (lax.div(block.first_row + row, jnp.int32(block.group)) for row in (0, size - 1))
+    last, common_high = jnp.minimum(last, block.end - 1), start
     if visibility.mask is None:
         common_high, high = start + first + 1, jnp.clip(start + last + 1, 0, high)
     low = common_low = jnp.int32(0)
     if visibility.oldest is not None:
-        oldest = load(visibility.oldest, jnp.minimum(first + iota(tiles.rows), last))
+        oldest = load(visibility.oldest, jnp.minimum(first + iota(size), last))
         low, common_low = jnp.min(oldest), jnp.minimum(jnp.max(oldest), high)
     return low, common_low, jnp.clip(common_high, common_low, high), high
 
 
 def _share(
-    low: Scalar, high: Scalar, split: Scalar, num_splits: int, size: Scalar
+    low: Scalar, high: Scalar, split: Scalar | int, num_splits: int, size: Scalar
 ) -> tuple[Scalar, Scalar]:
     """One split's part of a range of keys, cut at the edges of tiles."""
     if num_splits == 1:

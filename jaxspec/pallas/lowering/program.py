@@ -79,7 +79,9 @@ class Program:
         axes |= {ids[n].text: size for n, size in enumerate(layout.grid) if n not in serial}
         lines, grid_size = [], 1
         for variable, size in reversed(axes.items()):
-            lines.append(f"{variable} = tl.program_id(0) // {grid_size} % {size}")
+            # Without its size, the source is the same for any batch, and is compiled once.
+            wrap = "" if variable == "batch_0" else f" % {size}"
+            lines.append(f"{variable} = tl.program_id(0) // {grid_size}{wrap}")
             grid_size *= size
 
         arrays = []

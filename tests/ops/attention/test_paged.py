@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxspec import Tree, paged_attention
+from jaxspec.core.visibility import Runs
 
 TREE = np.asarray(Tree.from_parents([-1, 0, 0, 1, 3]).mask)
 
@@ -128,6 +129,25 @@ def test_nested_vmap_gives_what_a_loop_gives(implementation, shared):
         own = pools if shared else (keys[index], values[index])
         wanted = expected(q[index], *own, tables[index], starts[index])
         np.testing.assert_allclose(out[index], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 40}])
+def test_packed_prompts_give_what_each_token_gives_alone(implementation, options):
+    firsts, counts, origins = np.array([[0, 0, 37, 40, 0], [0, 37, 1, 9, 0], [0, 70, 0, 29, 0]])
+    (q, keys, values, _), random = inputs(count=50, heads=(3, 1)), np.random.default_rng(0)
+    tables, starts = np.full((50, 12), -1), np.zeros(50, int)
+    for first, count, origin in zip(firsts, counts, origins, strict=True):
+        rows = slice(first, first + count)
+        tables[rows], starts[rows] = random.permutation(12), origin + np.arange(count)
+
+    def one(q, table, start):
+        given = options | {"runs": Runs(firsts, counts), "implementation": implementation}
+        return paged_attention(q, keys, values, table, start, scale=-0.25, **given)
+
+    out = jax.jit(jax.vmap(one))(-q[:, None], tables, starts)
+    for row in np.flatnonzero(tables[:, 0] >= 0):
+        wanted = expected(q[row, None], keys, values, tables[row], starts[row], **options)
+        np.testing.assert_allclose(out[row], wanted, atol=1e-5)
 
 
 def test_the_gradient_is_that_of_dense_attention(implementation):
