@@ -24,7 +24,6 @@ from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import Scheduler, Seat
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE
 from jaxspec.utils import meshes
-from jaxspec.utils.devices import bytes_of
 
 # Slots are refilled once this share of the sequences has ended, so that prompts share a pass.
 _REFILLS_AT = 1 / 16
@@ -78,8 +77,7 @@ class Batch:
         self.flight: _Flight | None = None
         self.used, self._widths = set[int](), sizing.widths(runner, self.rules.num_slots)
         self._refills_at, self._foreseen = [self.rules.num_slots] * len(schedulers), set[Any]()
-        # Hashing a model's structure takes a while.
-        self._setting = hash((runner.plan, bytes_of(runner.weights), str(runner.device)))
+        self._setting = hash((runner.plan, runner.kinds, str(runner.device)))
 
     @property
     def seats(self) -> list[Seat]:

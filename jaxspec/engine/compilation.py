@@ -1,13 +1,15 @@
 """Compiles programs side by side, and keeps them for every engine in the process."""
 
+import functools
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from jaxspec.pallas.lowering import precompile
 
@@ -16,8 +18,31 @@ _MAPS, _MAP_LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _SHARE_OF_MAPS = 0.6
 _MOST_PROGRAMS = 256
 
-# By what was traced and where its arguments lie; the least recently used is first.
+Kinds = tuple[tuple[Any, ...], ...]
+
+# The least recently used is first.
 _programs: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+
+_nothing = jax.jit(lambda: 0)
+
+
+def jax_settings() -> Hashable:
+    """Changes with any setting, such as x64, for which JAX would trace a function again."""
+    return _nothing.trace().jaxpr
+
+
+def kinds_of(arrays: Sequence[Any], mesh: Mesh | None) -> Kinds:
+    """What a program is compiled for, of each array."""
+    return tuple(
+        (x.shape, x.dtype, getattr(x, "weak_type", False), mesh and getattr(x, "sharding", None))
+        for x in arrays
+    )
+
+
+@functools.lru_cache(256)
+def interned[T: Hashable](value: T) -> T:
+    """The first of equal values. Comparing two models' structures takes milliseconds."""
+    return value
 
 
 class Compiler:
@@ -34,17 +59,15 @@ class Compiler:
             _programs.clear()
             jax.clear_caches()
 
-    def start(self, calls: Sequence[tuple[Any, tuple[Any, ...], Hashable]]) -> list[Future[Any]]:
-        """Sets Triton and XLA to work on jitted functions, given their arguments and shardings."""
-        started, keys, new = time.perf_counter(), [], {}
-        for function, arguments, shardings in calls:
-            traced = function.trace(*arguments)
-            keys.append(key := (traced.jaxpr, self._device, shardings))
+    def start(self, tracers: Mapping[Any, Callable[[], Any]]) -> list[Future[Any]]:
+        """Sets Triton and XLA to work on the programs whose keys are new."""
+        settings, is_gpu = jax_settings(), self._device.platform == "gpu"
+        keys = [(key, settings, self._device) for key in tracers]
+        started, new = time.perf_counter(), {}
+        for key, trace in zip(keys, tracers.values(), strict=True):
             if key not in _programs:
-                new[key] = (
-                    traced,
-                    precompile(traced.jaxpr) if self._device.platform == "gpu" else [],
-                )
+                traced = trace()
+                new[key] = traced, precompile(traced.jaxpr) if is_gpu else []
         pool = ThreadPoolExecutor()
         for key, (traced, kernels) in new.items():
             wait(kernels)

@@ -25,8 +25,8 @@ from jaxspec.engine.workspace import Workspace
 from jaxspec.protocols import AcceptanceRule, Drafter, Model, Processor, traits
 from jaxspec.utils import checks
 
-# The host looks in about this often, to hear Ctrl-C; and sooner if it must look for stops.
-SECONDS_PER_VISIT, BRIEF_VISIT = 0.4, 0.1
+# Seconds between looks for stops, for new requests, or only for Ctrl-C. Each costs some 4 ms.
+_BRIEF_VISIT, _OPEN_VISIT, _LONG_VISIT = 0.1, 0.4, 1.0
 # For so few requests, looking for stops takes less time than a needless visit would.
 _FEW_REQUESTS = 4
 
@@ -190,13 +190,14 @@ class Engine:
     def step(self, seconds: float | None = None) -> list[Request]:
         """One visit to the device. Gives the requests that gained tokens or ended.
 
-        It first reads the prompts that there is room for. The visit ends after about `seconds`, or
-        when a sixteenth of the sequences have ended. On a GPU the next one has begun by the time
-        that this returns. After an exception, Ctrl-C included, the next call goes on from the
-        output so far.
+        It first reads the prompts that there is room for. The visit ends after about `seconds` at
+        most, or when a sixteenth of the sequences have ended. On a GPU the next one has begun by
+        the time that this returns. After an exception, Ctrl-C included, the next call goes on from
+        the output so far.
         """
         if seconds is None:
-            seconds = BRIEF_VISIT if self._has_stops else SECONDS_PER_VISIT
+            seconds = _LONG_VISIT if self._is_last else _OPEN_VISIT
+        seconds = min(seconds, _BRIEF_VISIT) if self._has_stops else seconds
         with self._recovering():
             if self._batch is None or self._batch.flight is None:
                 self._launch(seconds)

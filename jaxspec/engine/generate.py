@@ -16,11 +16,13 @@ from jaxspec.core.verify_methods import Method, Thresholds
 from jaxspec.decoding.state import Finish
 from jaxspec.decoding.step import Logprobs
 from jaxspec.dispatch import Implementation
-from jaxspec.engine.engine import BRIEF_VISIT, Engine
+from jaxspec.engine.engine import Engine
 from jaxspec.engine.inputs import Prompt, is_batch, is_list
 from jaxspec.engine.prompt_cache import PromptCache
 from jaxspec.engine.request import Request
 from jaxspec.protocols import AcceptanceRule, Drafter, Model, Processor
+
+_STREAMING_VISIT = 0.2  # seconds
 
 
 def generate(
@@ -137,7 +139,7 @@ def generate(
     try:
         with engine, tqdm(total=total, unit="token", disable=not progress) as bar:
             while engine.busy:
-                updated = engine.step(None if stream is None else BRIEF_VISIT)
+                updated = engine.step(None if stream is None else _STREAMING_VISIT)
                 if stream is not None:
                     _stream(engine, updated, stream)
                 bar.update(sum((r.room if r.done else len(r.output)) - r.num_seen for r in updated))

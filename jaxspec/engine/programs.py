@@ -32,7 +32,7 @@ from jaxspec.protocols import AcceptanceRule, Processor, traits
 from jaxspec.utils import meshes
 
 # The most steps in one run of the device's loop.
-MOST_STEPS = 64
+MOST_STEPS = 128
 
 # On a GPU, XLA would join the weights of q, k and v anew in every call, to multiply them by a
 # kernel that is slower than cuBLAS and takes seconds to tune.

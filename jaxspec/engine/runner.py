@@ -1,49 +1,29 @@
 """The device's side of the engine: its weights, pools, slots and lanes, and its programs' calls."""
 
+import functools
 import threading
 import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from jaxspec.dispatch import prefer
 from jaxspec.engine import programs
-from jaxspec.engine.compilation import Compiler
+from jaxspec.engine.compilation import Compiler, interned, jax_settings, kinds_of
+from jaxspec.engine.footprint import Footprint, footprint
 from jaxspec.engine.programs import Plan, Pools, Program, Shared, Visit
-from jaxspec.ops.attention.kv_cache import KVCache
-from jaxspec.ops.attention.paged_cache import count_pages, is_paged
-from jaxspec.protocols import HeadState, Processor, traits
+from jaxspec.ops.attention.paged_cache import count_pages
+from jaxspec.protocols import Processor, traits
 from jaxspec.utils import devices, meshes
 from jaxspec.utils.closures import convert
-from jaxspec.utils.devices import bytes_of
-
-
-class Footprint(NamedTuple):
-    """What a sequence's caches are like, at some capacity.
-
-    Attributes:
-        pages: The shapes of one page of each pool.
-        own: The shapes and types of what a slot has to itself.
-        lookahead: How far past its text a step may write.
-        is_paged: Whether reading a text needs nothing but its pages, so that it can be many rows.
-        is_packed: Whether those all hold keys and values, so that a row can be one token.
-    """
-
-    pages: Pools
-    own: list[Any]
-    slot_bytes: int
-    lookahead: int
-    is_target_paged: bool
-    is_paged: bool
-    is_packed: bool
 
 
 class NoRoom(MemoryError):
@@ -55,6 +35,7 @@ class Runner:
 
     Attributes:
         leaves: The arrays that the caches depend on, as they were given.
+        kinds: Of the weights, which keep them for as long as the runner lasts.
         overlaps: Whether the host works while the device decodes.
         checks_room: Whether a program that does not fit raises `NoRoom`, before it runs.
     """
@@ -72,6 +53,7 @@ class Runner:
             options = options | {"method": "auto"}
         self.plan = Plan(structure, mesh, tuple(options.items()), is_concurrent=False)
         self._place_weights(target, drafter, leaves)
+        self.kinds = interned(kinds_of(self.weights, mesh))
         sharding: Any = (self.weights or [jax.device_put(0)])[0].sharding
         self.device = min(sharding.addressable_devices, key=lambda each: each.id)
         self.is_cpu = self.device.platform == "cpu"
@@ -83,7 +65,6 @@ class Runner:
         self.plan = self.plan._replace(is_concurrent=is_concurrent)
         self.num_groups = 1 if mesh is None else mesh.shape[meshes.BATCH]
         self.compiler, self._worker = Compiler(self.device), ThreadPoolExecutor(1)
-        self._footprints: dict[int, Footprint] = {}
         self._visit: Future[Any] | None = None
         self.pools: Pools = []
         self.close()
@@ -121,26 +102,8 @@ class Runner:
             self.weights[len(self.leaves) :] = self._on_devices(jax.tree.leaves(self.drafter))
 
     def footprint(self, capacity: int) -> Footprint:
-        if capacity not in self._footprints:
-            plan = self.plan._replace(capacity=capacity, is_packed=False)
-            pools, caches, drafts = programs.describe.jitted(plan).eval_shape(Shared(self.weights))
-            cache, state = caches
-            paged = [x for x in jax.tree.leaves(caches, is_leaf=is_paged) if is_paged(x)]
-            is_target_paged = any(map(is_paged, jax.tree.leaves(cache, is_leaf=is_paged)))
-            carried = jax.tree.leaves(
-                (cache, state.cache if isinstance(state, HeadState) else state)
-            )
-            only_pages = is_target_paged and not carried and self.traits.max_rollback is None
-            self._footprints[capacity] = Footprint(
-                pages=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), pools),
-                own=[(x.shape, x.dtype) for x in jax.tree.leaves(caches)],
-                slot_bytes=bytes_of(caches) // self.num_groups,
-                lookahead=self.drafter.lookahead if drafts is None else drafts.shape[1],
-                is_target_paged=is_target_paged,
-                is_paged=only_pages,
-                is_packed=only_pages and all(isinstance(each, KVCache) for each in paged),
-            )
-        return self._footprints[capacity]
+        plan = self.plan._replace(capacity=capacity, is_packed=False)
+        return footprint(plan, self.kinds, jax_settings())
 
     def open(self, capacity: int, processor: Processor | None) -> None:
         """Readies the programs for a capacity, and for a processor that all sequences share."""
@@ -185,19 +148,18 @@ class Runner:
 
     def grow(self, num_pages: int) -> None:
         """One layer at a time, so that the old pools and the new are not both held whole."""
+        pages, structure = jax.tree.flatten(self.shapes.pages)
+        places = {page: self._place(page) for page in set(pages)}
+        kinds = [((self.num_groups * num_pages, *x.shape), x.dtype, places[x]) for x in pages]
 
-        def enlarged(shape: jax.ShapeDtypeStruct, old: Array | None = None) -> Array:
-            whole, sharding = (self.num_groups * num_pages, *shape.shape), self._place(shape)
-            if old is None:
-                return jnp.zeros(whole, shape.dtype, device=sharding)
-            parts = old.reshape(self.num_groups, -1, *shape.shape)
-            added = (0, 0), (0, num_pages - parts.shape[1]), *[(0, 0)] * shape.ndim
-            return jax.device_put(jnp.pad(parts, added).reshape(whole), sharding)
+        def enlarged(old: Array, shape: tuple[int, ...], _: Any, place: Any) -> Array:
+            parts = old.reshape(self.num_groups, -1, *shape[1:])
+            added = (0, 0), (0, num_pages - parts.shape[1]), *[(0, 0)] * len(shape[1:])
+            return jax.device_put(jnp.pad(parts, added).reshape(shape), place)
 
-        old, self.pools, new = self.pools, [], []
-        for shapes in self.shapes.pages:
-            new.append(jax.tree.map(enlarged, shapes, *([old.pop(0)] if old else [])))
-        self.pools = new
+        old, self.pools = jax.tree.leaves(self.pools), []
+        new = [enlarged(old.pop(0), *kind) for kind in kinds] if old else _zeros(*kinds)()
+        self.pools = jax.tree.unflatten(structure, new)
 
     def call(self, program: Program, *arguments: Any, num_drafts: int | None = None) -> Any:
         return self._compiled(program, arguments, num_drafts)(self._shared(program), *arguments)
@@ -205,15 +167,13 @@ class Runner:
     def prepare(self, calls: Sequence[tuple[Program, tuple[Any, ...], int | None]]) -> None:
         """Compiles, side by side, programs that will be called with such arguments."""
         new = {key: each for each in calls if (key := self._key(*each)) not in self._programs}
-        jitted = [
-            (
-                program.jitted(self.plan._replace(num_drafts=count)),
-                (self._shared(program), *rest),
-                key[-1],
-            )
-            for key, (program, rest, count) in new.items()
-        ]
-        self._programs.update(zip(new, self.compiler.start(jitted), strict=True))
+
+        def trace(program: Program, arguments: tuple[Any, ...], count: int | None) -> Any:
+            jitted = program.jitted(self.plan._replace(num_drafts=count))
+            return jitted.trace(self._shared(program), *arguments)
+
+        tracers = {(self.plan, self.kinds, key): functools.partial(trace, *new[key]) for key in new}
+        self._programs.update(zip(new, self.compiler.start(tracers), strict=True))
 
     def advance(self, visit: Visit, num_drafts: int | None) -> Future[Any]:
         """Starts `programs.advance`. The result is its report in NumPy, and the time of its end.
@@ -256,11 +216,8 @@ class Runner:
         return found
 
     def _key(self, program: Program, arguments: tuple[Any, ...], count: int | None) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
-        shardings = None
-        if self.plan.mesh is not None:
-            shardings = tuple(x.sharding for x in (*self.weights, *leaves) if isinstance(x, Array))
-        return program, count, structure, tuple(x.shape for x in leaves), shardings
+        leaves, structure = jax.tree.flatten((self._shared(program)[1:], arguments))
+        return program, count, structure, kinds_of(leaves, self.plan.mesh)
 
     def _shared(self, program: Program) -> Shared:
         if not program.decodes:
@@ -281,7 +238,11 @@ class Runner:
     def _place(self, page: jax.ShapeDtypeStruct) -> Any:
         """Where a pool lies: where the programs will leave it, or they would compile twice."""
         if (mesh := self.plan.mesh) is None:
-            return self.device if any(w.committed for w in self.weights) else None
+            return (
+                SingleDeviceSharding(self.device)
+                if any(w.committed for w in self.weights)
+                else None
+            )
         heads = meshes.MODEL if self._splits_heads(page) else None
         return NamedSharding(mesh, P(meshes.BATCH, None, heads) if heads else P(meshes.BATCH))
 
@@ -297,4 +258,11 @@ def _flattened(target: Any, drafter: Any) -> tuple[list[Any], Any]:
         raise TypeError(
             f"the target and the drafter must be pytrees of arrays; got a {type(opaque[0])}"
         )
-    return leaves, structure
+    return leaves, interned(structure)
+
+
+@functools.lru_cache(64)
+def _zeros(*kinds: tuple[tuple[int, ...], Any, Any]) -> Any:
+    """One program for all the pools, which would take longer to launch than to fill."""
+    places = [place for _, _, place in kinds]
+    return jax.jit(lambda: [jnp.zeros(*kind[:2]) for kind in kinds], out_shardings=places)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import psutil
 
 from jaxspec.decoding.prefill import CHUNK
+from jaxspec.engine.footprint import Footprint
 from jaxspec.engine.packing import Shape
 from jaxspec.engine.prefixes import common_length
 from jaxspec.engine.request import Request
-from jaxspec.engine.runner import Footprint, Runner
+from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import Rules
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 from jaxspec.utils import devices, meshes
@@ -26,7 +27,7 @@ _SMALL_POOL_BYTES = 2**28
 # So does the capacity, which costs little if the target's cache is paged.
 _FIRST_CAPACITY, _FIRST_PAGED_CAPACITY = 4096, 32_768
 # On an H100, a step's products cost about the same for any number of rows between two of these.
-_WIDTHS = 1, 4, 32, 128, 256
+_WIDTHS = 1, 4, 32, 64, 128, 192, 256
 
 
 def capacity_for(requests: Sequence[Request], runner: Runner, limit: int, is_last: bool) -> int:

@@ -68,7 +68,7 @@ def _project(
     def multiply(weights: Weights, rows: Any) -> list[Array]:
         products = _products_on_cpu if jax.default_backend() == "cpu" else _products_on_gpu
         xla, (x, residual) = functools.partial(_in_xla, products, gated, weights, rows), rows
-        fits = 0 < len(x) <= kernels.most_rows(weights)
+        fits = 0 < len(x) <= kernels.most_rows(weights, gated)
         if not (fits and suits_fusion(rows, weights)):
             return xla()
         widen = any(isinstance(w, Quantized) and needs_widening(w.format) for w in weights)
@@ -100,6 +100,9 @@ def _products(x: Array, weights: Weights) -> list[Array]:
 def _products_on_gpu(x: Float[Array, "rows inputs"], weights: Weights) -> list[Array]:
     is_small = max(math.prod(weight.shape) for weight in weights) <= _REDUCED_WEIGHTS
     if not (is_small and len(x) <= _REDUCED_ROWS and x.dtype == jnp.float32):
+        if any(isinstance(weight, Quantized) for weight in weights):
+            # Or XLA would begin by widening many layers' weights, and run out of memory.
+            x, weights = lax.optimization_barrier((x, weights))
         return _products(x, weights)
     return [jnp.sum(x[:, None] * dequantized(weight)[None], axis=2) for weight in weights]
 

@@ -17,14 +17,15 @@ from jaxspec.pallas.operands import matrix_axis
 from jaxspec.pallas.weights import Tiles, multiply_rows
 from jaxspec.utils.devices import shared_memory_limit
 
-_ROWS_AT_ONCE = 64
 
-
-def most_rows(weights: Sequence[Matrix]) -> int:
+def most_rows(weights: Sequence[Matrix], gated: bool) -> int:
     """With more, XLA's product is used. It must first write out a quantised weight's values."""
     if any(map(is_fp4, weights)):  # which checkpoints have only for experts
         return 0
-    return 256 if any(map(is_quantized, weights)) else 32
+    if any(map(is_quantized, weights)):
+        return 256
+    # cuBLAS is faster for one weight, but takes a launch for each.
+    return 32 if len(weights) == 1 else 128 if gated else 256
 
 
 def choose_tiles(
@@ -38,6 +39,9 @@ def choose_tiles(
         return Tiles(32, 128, 2, 2)
     if num_rows <= 32 and all(is_quantized(weight) for group in groups for weight in group):
         return Tiles(32, 128, 4, 3, splits=4)
+    if num_rows > 64 and not any(is_quantized(weight) for group in groups for weight in group):
+        wide = Tiles(64, 128, 4, 4) if num_rows <= 128 else Tiles(128, 64, 8, 6)
+        return (Tiles(64, 64, 4, 3) if gated else wide)._replace(rows=128)
     if gated or num_rows > 32:
         return Tiles(64, 128, 4, 3)
     num_outputs = sum(group[0].shape[0] for group in groups)
@@ -64,7 +68,7 @@ def multiply(
         groups,
         residual,
         out=[jax.ShapeDtypeStruct((len(x), size), x.dtype) for size in sizes],
-        grid=grid if len(x) <= _ROWS_AT_ONCE else (*grid, pl.cdiv(len(x), _ROWS_AT_ONCE)),
+        grid=grid if len(x) <= tiles.rows else (*grid, pl.cdiv(len(x), tiles.rows)),
         num_warps=tiles.num_warps,
         num_stages=tiles.num_stages,
         backend=backend,
@@ -81,9 +85,9 @@ def _stream_weights(
     widen: bool,
 ) -> None:
     """Each result has a group: its weight, or a gate's and an up projection's."""
-    block, rows = pl.program_id(0), matrix_axis(min(x.shape[0], _ROWS_AT_ONCE))
-    if x.shape[0] > _ROWS_AT_ONCE:
-        rows += pl.program_id(1) * _ROWS_AT_ONCE
+    block, rows = pl.program_id(0), matrix_axis(min(x.shape[0], tiles.rows))
+    if x.shape[0] > tiles.rows:
+        rows += pl.program_id(1) * tiles.rows
 
     def multiply_block(weights: list[Any], result: Ref, block: Array) -> None:
         outputs = (block * tiles.outputs + iota(tiles.outputs))[:, None]

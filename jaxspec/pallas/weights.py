@@ -33,6 +33,7 @@ class Tiles(NamedTuple):
     num_warps: int
     num_stages: int
     splits: int = 1
+    rows: int = 64  # the most that it multiplies them by
 
 
 def in_order_of(weight: Matrix, x: Float[Array, "N inputs"]) -> Float[Array, "N _"]:

@@ -14,6 +14,6 @@ def test_programs_are_dropped_only_when_memory_maps_run_short(monkeypatch, share
     function = jax.jit(lambda x: traces.append(x.shape) or x + 1)
     for _ in range(2):
         compiler = compilation.Compiler(jax.devices("cpu")[0])
-        (program,) = compiler.start([(function, (1,), None)])
+        (program,) = compiler.start({function: lambda: function.trace(1)})
         assert compiler.finish(program)(1) == 2
     assert len(traces) == num_traces
