@@ -1,4 +1,4 @@
-"""Whole calls of `generate` on a GPU, with random bfloat16 weights shaped like Llama-3 8B."""
+"""Steps of `generate` on a GPU, with random bfloat16 weights shaped like Llama-3 8B."""
 
 import argparse
 import json
@@ -29,7 +29,6 @@ def uniform(batch: int, length: int, **options: Any) -> Workload:
     return Workload([length] * batch, [NEW_TOKENS] * batch, **options)
 
 
-ROLLOUTS = np.random.default_rng(0).integers(100, 1025, (2, 256)).tolist()
 WORKLOADS = {
     "1 x 256": uniform(1, 256),
     "1 x 30,000": uniform(1, 30_000),
@@ -37,8 +36,6 @@ WORKLOADS = {
     "32 x 4,000": uniform(32, 4000),
     "32 x 4,000, drafts": uniform(32, 4000, drafts=4),
     "32 x 256, capacity 8,192": uniform(32, 256, capacity=8192),
-    "rollouts": Workload(*ROLLOUTS),
-    "rollouts, capacity 16,384": Workload(*ROLLOUTS, capacity=16_384),
 }
 
 
@@ -64,8 +61,6 @@ def measure(target: models.Llama, workload: Workload, bytes_per_us: float) -> di
         "prefill_seconds": sum(result.prefill_seconds for result in results),
         "tokens_per_second": sum(workload.budgets) / warm,
     }
-    if len(set(workload.budgets)) > 1:
-        return figures
     # The limit: the weights but the embedding, and the live keys and values, each read once.
     weights = sum(x.nbytes for x in jax.tree.leaves(target)) - target.embeddings.embedding.nbytes
     live = TOKEN_BYTES * sum(length + NEW_TOKENS // 2 for length in workload.lengths)

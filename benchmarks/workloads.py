@@ -1,6 +1,8 @@
 """Whole jobs, as token ids, for any engine. This module imports neither jaxspec nor its peer."""
 
-from typing import NamedTuple
+import json
+import re
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,8 +61,25 @@ JOBS = {
     "rollouts": _ROLLOUTS,
     "tail": Job([200] * 256, _TAIL.tolist()),
     "groups": alike(32, 2000, 512, n=8, logprobs=True),
+    "documents": alike(16, 8000, 512, n=16, logprobs=True),
     "long": alike(32, 12_000, 512),
     "1 x 30,000": alike(1, 30_000, 128),
     "32 x 4,000": alike(32, 4000, 128),
     "rollouts, 1B": _ROLLOUTS._replace(model="1B"),
 }
+
+
+def chosen(only: str) -> dict[str, dict[str, Job]]:
+    """The jobs whose names match, by their model."""
+    jobs: dict[str, dict[str, Job]] = {}
+    for name, job in JOBS.items():
+        if re.search(only, name):
+            jobs.setdefault(job.model, {})[name] = job
+    return jobs
+
+
+def report(name: str, job: Job, lengths: list[int], **figures: Any) -> None:
+    """Prints a JSON line, if the outputs, which have these lengths, are whole."""
+    if lengths != np.repeat(job.budgets, job.n).tolist():
+        raise AssertionError(f"a sequence of {name} ended early")
+    print(json.dumps({"job": name} | {key: round(x, 3) for key, x in figures.items()}), flush=True)
