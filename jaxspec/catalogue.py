@@ -28,6 +28,8 @@ from jaxspec import (
 from jaxspec.core.delta_state import DeltaState, Positions, Tokens
 from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized
 from jaxspec.core.rows import RowFormat
+from jaxspec.core.sharing import CASCADE_AXES, Runs
+from jaxspec.engine.cascades import cascade_for
 from jaxspec.ops import streams
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.ops.gated_delta import gated_delta
@@ -109,6 +111,20 @@ def _paged_attention(num_tokens: int, is_tree: bool, key: Array, **options: Any)
     pool = jnp.zeros((4096, 64, 1, 128), jnp.bfloat16)  # few enough heads for split-KV
     options["mask"] = jnp.tri(num_tokens, dtype=bool) if is_tree else None
     return paged_attention(q, pool, pool, jnp.arange(512), 1000, scale=1, **options)
+
+
+def _sharing(is_packed: bool, key: Array, **options: Any) -> Any:
+    size, pool = 1024 if is_packed else 32, jnp.zeros((4096, 64, 8, 128), jnp.bfloat16)
+
+    def one(q: Array, start: Array, sharing: Any) -> Array:
+        table = jnp.arange(64)
+        return paged_attention(q, pool, pool, table, start, scale=1, sharing=sharing, **options)
+
+    q, starts = jax.random.normal(key, (size, 1, 32, 128), pool.dtype), 1000 + jnp.arange(size)
+    if is_packed:
+        return jax.vmap(one, (0, 0, None))(q, starts, Runs(*jnp.array([[0, 700], [700, 300]])))
+    cascade = cascade_for([[*range(12 if row % 2 else 8), 64 + row] for row in range(size)])
+    return jax.vmap(one, (0, 0, CASCADE_AXES))(q, starts, cascade)
 
 
 def _attention_gradient(key: Array, **options: Any) -> Any:
@@ -216,6 +232,8 @@ OPERATIONS: dict[str, dict[str, Example]] = {
     "paged_attention": {
         "tree": functools.partial(_paged_attention, 8, True),
         "prefill": functools.partial(_paged_attention, 512, False),
+        "packed prompts": functools.partial(_sharing, True),
+        "cascade": functools.partial(_sharing, False),
     },
     "KV cache": {"append": _append},
     "linear": {

@@ -54,6 +54,13 @@ class Accumulator(NamedTuple):
         sumexp = self.sumexp * decay + jnp.sum(weights, axis=-1)
         return Accumulator(largest, sumexp, self.values * decay[..., None] + mix(weights))
 
+    def merge(self, other: "Accumulator") -> "Accumulator":
+        """With the same rows' sums over other keys."""
+        largest = jnp.maximum(self.max, other.max)
+        own, theirs = jnp.exp2(self.max - largest), jnp.exp2(other.max - largest)
+        values = self.values * own[..., None] + other.values * theirs[..., None]
+        return Accumulator(largest, self.sumexp * own + other.sumexp * theirs, values)
+
     def result(self) -> Float[Array, "*rows D"]:
         """Zeros for a row with no keys."""
         return self.values * jnp.where(self.sumexp == 0, 0, 1 / self.sumexp)[..., None]

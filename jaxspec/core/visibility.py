@@ -9,13 +9,6 @@ from jaxtyping import Bool, Int
 from jaxspec.core.indexing import Take
 
 
-class Runs(NamedTuple):
-    """Prompts that are packed end to end: run i is `counts[i]` tokens from `firsts[i]`."""
-
-    firsts: Int[Array, " runs"]
-    counts: Int[Array, " runs"]
-
-
 class Visibility(NamedTuple):
     """Keys and queries are numbered by their place in the cache.
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxspec.core.indexing import PADDING
 from jaxspec.decoding.state import Finish, Info
 from jaxspec.engine import programs, sizing
+from jaxspec.engine.cascades import cascade_for
 from jaxspec.engine.pacing import Pacer, pacer_for
 from jaxspec.engine.packing import pad_rows
 from jaxspec.engine.processors import OwnProcessors
@@ -57,6 +58,7 @@ class Batch:
 
     Attributes:
         is_last: Whether no more requests will come.
+        cascades: Whether steps read shared pages once.
         first_pages: The least size of the pools.
         lengths: The numbers of drafts to choose among, if any.
         used: The widths of step that are compiled, or soon will be.
@@ -75,6 +77,7 @@ class Batch:
         self.first_pages, self.lengths, self.totals = first_pages, lengths, totals
         self.reader, self.is_last, self.keeps_states = Reader(runner, schedulers, own), False, False
         self.flight: _Flight | None = None
+        self.cascades = False
         self.used, self._widths = set[int](), sizing.widths(runner, self.rules.num_slots)
         self._refills_at, self._foreseen = [self.rules.num_slots] * len(schedulers), set[Any]()
         self._setting = hash((runner.plan, runner.kinds, str(runner.device)))
@@ -189,9 +192,7 @@ class Batch:
 
     def visit(self, width: int, count: int) -> tuple[list[Seat | None], Visit]:
         """Each row's seat, and the device's orders."""
-        capacity, seats = self.runner.plan.capacity, list[Seat | None]()
-        # Own caches are large, and so stay where they are if they can.
-        is_in_place = width == self.rules.num_slots and self.rules.has_snapshots
+        seats, is_in_place = list[Seat | None](), self._is_in_place(width)
         for each in self.schedulers:
             # The longest come first, so that attention does not end by waiting for one of them.
             ordered = sorted(each.running.values(), key=lambda seat: -seat.length)
@@ -199,6 +200,11 @@ class Batch:
                 {seat.slot: seat for seat in ordered} if is_in_place else dict(enumerate(ordered))
             )
             seats += map(rows.get, range(width))
+        until = [(count, self._fewest(group)) for group in range(len(self.schedulers))]
+        return seats, self._orders(seats, until)
+
+    def _orders(self, seats: Sequence[Seat | None], until: list[tuple[int, int]]) -> Visit:
+        capacity, width = self.runner.plan.capacity, len(seats) // len(self.schedulers)
 
         def last_length(seat: Seat | None) -> int:
             if seat is None:
@@ -207,12 +213,21 @@ class Batch:
             return min(last, self._last_length) if seat.request.max_length > capacity else last
 
         places = np.array([seat.slot if seat else PADDING for seat in seats], np.int32)
-        return seats, Visit(
-            None if is_in_place else places,
-            pad_rows([seat.pages if seat else [] for seat in seats], self.runner.table_width),
+        tables, cascade = [seat.pages if seat else [] for seat in seats], None
+        if self.cascades and width > 1:
+            each = [cascade_for(tables[at : at + width]) for at in range(0, len(seats), width)]
+            cascade = jax.tree.map(lambda *groups: np.concatenate(groups), *each)
+        return Visit(
+            None if self._is_in_place(width) else places,
+            pad_rows(tables, self.runner.table_width),
             np.array(list(map(last_length, seats)), np.int32),
-            np.array([(count, self._fewest(g)) for g in range(len(self.schedulers))], np.int32),
+            np.array(until, np.int32),
+            cascade,
         )
+
+    def _is_in_place(self, width: int) -> bool:
+        """Own caches are large, and so stay where they are if they can."""
+        return width == self.rules.num_slots and self.rules.has_snapshots
 
     @property
     def _last_length(self) -> int:
@@ -248,17 +263,10 @@ class Batch:
             widths += [width for width in reversed(self._widths) if width < widths[0]]
             self.used.update(widths)
         num_drafts = self._pacer(widths[0]).choose()[0] if self.lengths else None
-        visits = [self._vacant_visit(width) for width in widths]
+        groups = len(self.schedulers)
+        visits = [self._orders([None] * groups * width, [(0, 0)] * groups) for width in widths]
         steps = [(programs.advance, (runner.pools, runner.slots, x), num_drafts) for x in visits]
         runner.prepare([*self.reader.likely_calls(), *steps])
-
-    def _vacant_visit(self, width: int) -> Visit:
-        """For its shapes."""
-        rows = np.zeros(len(self.schedulers) * width, np.int32)
-        tables = np.zeros((len(rows), self.runner.table_width), np.int32)
-        is_in_place = width == self.rules.num_slots and self.rules.has_snapshots
-        until = np.zeros((len(self.schedulers), 2), np.int32)
-        return Visit(None if is_in_place else rows, tables, rows, until)
 
     def _grow(self) -> None:
         needed, most = max(s.pages.high_water for s in self.schedulers), self.rules.max_pages

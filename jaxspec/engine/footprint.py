@@ -24,7 +24,8 @@ class Footprint(NamedTuple):
         own: The shapes and types of what a slot has to itself.
         lookahead: How far past its text a step may write.
         is_paged: Whether reading a text needs nothing but its pages, so that it can be many rows.
-        is_packed: Whether those all hold keys and values, so that a row can be one token.
+        has_keys: Whether any pages hold keys and values.
+        is_packed: Whether it is paged and they all do, so that a row can be one token.
     """
 
     pages: Pools
@@ -33,6 +34,7 @@ class Footprint(NamedTuple):
     lookahead: int
     is_target_paged: bool
     is_paged: bool
+    has_keys: bool
     is_packed: bool
 
 
@@ -56,5 +58,6 @@ def footprint(plan: Plan, kinds: Kinds, jax_settings: Hashable) -> Footprint:
         lookahead=drafter.lookahead if drafts is None else drafts.shape[1],
         is_target_paged=is_target_paged,
         is_paged=only_pages,
+        has_keys=any(isinstance(each, KVCache) for each in paged),
         is_packed=only_pages and all(isinstance(each, KVCache) for each in paged),
     )

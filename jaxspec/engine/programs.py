@@ -18,7 +18,7 @@ from jaxtyping import Int
 
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.sampling_params import Sampling
-from jaxspec.core.visibility import Runs
+from jaxspec.core.sharing import CASCADE_AXES, Cascade, Runs, Sharing
 from jaxspec.decoding.lengths import Resting, or_no_drafter, with_length
 from jaxspec.decoding.prefill import read_chunk
 from jaxspec.decoding.processing import state_after
@@ -136,25 +136,36 @@ class Models(NamedTuple):
         return paged(self.target.init_cache(capacity)), state
 
     def over_slots(
-        self, function: Callable[..., Any], pools: Pools, slots: State, tables: Array, *rest: Any
+        self,
+        function: Callable[..., Any],
+        pools: Pools,
+        slots: State,
+        tables: Array,
+        *rest: Any,
+        cascade: Cascade | None = None,
     ) -> tuple[Pools, State, Any]:
         """Maps a function from a whole `State`, and perhaps more, to a `State` and a result."""
 
-        def one(slot: State, table: Array, *rest: Any) -> Any:
+        def one(slot: State, table: Array, shared: Cascade | None, *rest: Any) -> Any:
             key = jax.random.wrap_key_data(slot.key, impl=self.plan.key_impl)
-            state = attach(slot, pools, table)._replace(key=key, processor=self.processor_of(slot))
+            state = attach(slot, pools, table, shared)
+            state = state._replace(key=key, processor=self.processor_of(slot))
             state, result = function(state, *rest)
             return *detach(state._replace(key=slot.key, processor=slot.processor)), result
 
-        return jax.vmap(one, out_axes=(None, 0, 0))(slots, tables, *rest)
+        axes = 0, 0, cascade and CASCADE_AXES, *[0] * len(rest)
+        return jax.vmap(one, axes, out_axes=(None, 0, 0))(slots, tables, cascade, *rest)
 
 
-def attach[T](hollow: T, pools: Pools, table: Int[Array, " N"]) -> T:
+def attach[T](hollow: T, pools: Pools, table: Int[Array, " N"], sharing: Sharing | None) -> T:
     each = iter(pools)
-    return _map_paged(
-        lambda cache: cache if jax.tree.leaves(cache) else cache.with_pools(next(each), table),
-        hollow,
-    )
+
+    def fill(cache: PagedCache) -> PagedCache:
+        if jax.tree.leaves(cache):
+            return cache
+        return cache.with_pools(next(each), table).with_sharing(sharing)
+
+    return _map_paged(fill, hollow)
 
 
 def detach[T](whole: T) -> tuple[Pools, T]:
@@ -164,7 +175,7 @@ def detach[T](whole: T) -> tuple[Pools, T]:
         if cache.table is None:
             return cache
         pools.append(cache.pools)
-        return cache.with_pools(dict.fromkeys(cache.pools), None)
+        return cache.with_pools(dict.fromkeys(cache.pools), None).with_sharing(None)
 
     hollow = _map_paged(hollow_out, whole)
     return pools, hollow
@@ -245,20 +256,15 @@ def _read(
     models: Models, pools: Pools, lanes: Caches, tables: Array, chunk: Chunk, with_target: bool
 ) -> tuple[Pools, Caches, Array]:
     """Each layer writes every row's keys before any row attends, so a prompt can be many rows."""
-
-    def with_runs(caches: Caches, runs: Runs | None) -> Caches:
-        if not models.plan.is_packed:
-            return caches
-        return _map_paged(lambda each: each.with_runs(runs), caches)
+    runs = Runs(chunk.firsts, chunk.counts) if models.plan.is_packed else None
 
     def one(hollow: Caches, lane: Array, tokens: Array, *span: Array) -> tuple[Pools, Caches]:
-        caches = attach(hollow, pools, take(tables, lane, fill=PADDING))
-        cache, state = with_runs(caches, Runs(chunk.firsts, chunk.counts))
+        cache, state = attach(hollow, pools, take(tables, lane, fill=PADDING), runs)
         if with_target:
             cache, state = read_chunk(models.target, models.drafter, (cache, state), tokens, *span)
         if models.is_incremental:
             state = models.drafter.prefill(state, tokens[:-1], *span)
-        return detach(with_runs((cache, state), None))
+        return detach((cache, state))
 
     rows = _rows_of(lanes, chunk.lanes), chunk.lanes, chunk.tokens, chunk.starts, chunk.num_valid
     pools, caches = jax.vmap(one, out_axes=(None, 0))(*rows)
@@ -280,6 +286,7 @@ class Visit(NamedTuple):
     tables: Int[Any, "rows N"]
     last_lengths: Int[Any, " rows"]
     until: Int[Any, "1 2"]
+    cascade: Cascade | None
 
 
 @program(1, 2, decodes=True)
@@ -294,7 +301,7 @@ def advance(
         length=jnp.where(vacant, 1, rows.length),
     )
     one = functools.partial(decode_step, models.target, models.drafter, **models.options)
-    step = jax.jit(lambda pools, rows: models.over_slots(one, pools, rows, visit.tables))
+    step = jax.jit(lambda *both: models.over_slots(one, *both, visit.tables, cascade=visit.cascade))
 
     def goes_on(carry: Any) -> Array:
         number, _, rows, _, _ = carry

@@ -138,6 +138,12 @@ class Runner:
             self._rule = self._on_devices(convert(self._method, key, *shapes)[0])
 
     @property
+    def can_cascade(self) -> bool:
+        """Only the kernels read shared pages once."""
+        chosen = dict(self.plan.options)["implementation"]
+        return self.shapes.has_keys and (chosen != "xla" if chosen else not self.is_cpu)
+
+    @property
     def num_pages(self) -> int:
         return programs.count_pages_in(self.pools) // self.num_groups
 
@@ -238,11 +244,8 @@ class Runner:
     def _place(self, page: jax.ShapeDtypeStruct) -> Any:
         """Where a pool lies: where the programs will leave it, or they would compile twice."""
         if (mesh := self.plan.mesh) is None:
-            return (
-                SingleDeviceSharding(self.device)
-                if any(w.committed for w in self.weights)
-                else None
-            )
+            is_committed = any(weight.committed for weight in self.weights)
+            return SingleDeviceSharding(self.device) if is_committed else None
         heads = meshes.MODEL if self._splits_heads(page) else None
         return NamedSharding(mesh, P(meshes.BATCH, None, heads) if heads else P(meshes.BATCH))
 

@@ -116,7 +116,7 @@ class Attention(Splittable):
             mask=layout.mask,
             window=self.window if layout.window is None else layout.window,
             length=layout.length,
-            runs=cache.runs,
+            sharing=cache.sharing,
         )
 
     def _turns(self, layout: Layout) -> tuple[Array, Array]:

@@ -1,25 +1,22 @@
 """Causal attention with grouped queries, over keys and values that lie in pages."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jaxspec.core.indexing import take
-from jaxspec.core.visibility import Runs, Visibility
-from jaxspec.dispatch import Implementation, resolve, run, with_gradient_of
-from jaxspec.ops.attention import reference, xla
-from jaxspec.pallas.attention import paged as kernels
+from jaxspec.core.sharing import Runs, Sharing
+from jaxspec.core.visibility import Visibility
+from jaxspec.dispatch import Implementation, resolve, with_gradient_of
+from jaxspec.ops.attention import batched, reference
 from jaxspec.utils import checks, devices, meshes
-from jaxspec.utils.vmap import with_batch_axis
 
 
 def paged_attention(
@@ -33,7 +30,7 @@ def paged_attention(
     mask: Bool[ArrayLike, "T nodes"] | None = None,
     window: int | Int[ArrayLike, " T"] | None = None,
     length: Int[ArrayLike, ""] | None = None,
-    runs: Runs | None = None,
+    sharing: Sharing | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "T H D"]:
     """Gives softmax(scale * q . keys) @ values for T tokens whose own keys are already cached.
@@ -53,7 +50,7 @@ def paged_attention(
         window: A token sees only the last so many of those positions, its own included. It is
             one number, or one for each token.
         length: Hides every position from this one on, as for padded tokens.
-        runs: For a `vmap` over single tokens, which of them follow one another in a prompt.
+        sharing: From the engine: which rows of its `vmap` have keys in common.
         implementation: "triton", "interpret", "xla", or None for the fastest that works.
 
     Examples:
@@ -72,12 +69,14 @@ def paged_attention(
         raise ValueError(f"q must have a multiple of {keys.shape[2]} heads; got {q.shape[1]}")
     if not len(page_table := checks.integers("page_table", page_table, ("N",))):
         raise ValueError("page_table must have at least one entry; got none")
+    if isinstance(sharing, Runs) and (len(q) > 1 or mask is not None):
+        raise ValueError(f"runs need one token a row and no mask; got {len(q)} tokens")
     capacity = len(page_table) * keys.shape[1]
     if checks.is_traced(scale) or np.any(np.asarray(scale) < 0):  # the kernel needs it positive
         sign = jnp.where(checks.operand("scale", jnp.asarray(scale, jnp.float32), ()) < 0, -1, 1)
         q, scale = q * sign.astype(q.dtype), scale * sign
     return _paged_attention(
-        runs,
+        sharing,
         q,
         keys,
         values,
@@ -118,50 +117,19 @@ def _visibility(
 def _paged_attention(
     *arguments: Any, architecture: str | None, implementation: Implementation | None
 ) -> Array:
-    options: dict[str, Any] = {"architecture": architecture}
-    implementation = resolve(implementation)
+    attend = batched.Attention(resolve(implementation), architecture)
 
-    def either(in_xla: Any, kernel: Any, *arguments: Any) -> Array:
-        return run(
-            implementation,
-            lambda: in_xla(*arguments),
-            lambda backend: kernel(*arguments, backend=backend, **options),
-        )
-
-    def attend(runs: Runs | None, *arguments: Any) -> Array:
-        if runs is None:
-            return either(xla.attend, kernels.attend, *arguments)
-        together = functools.partial(either, xla.attend_runs, kernels.attend_runs)
-        return _packed(together, runs, *arguments)
-
-    def on_own_heads(runs: Runs | None, q: Array, keys: Array, *rest: Any) -> Array:
+    def on_own_heads(sharing: Sharing | None, q: Array, keys: Array, *rest: Any) -> Array:
         if not (size := meshes.split_axes(q).get(meshes.MODEL)):
-            return attend(runs, q, keys, *rest)
+            return attend(sharing, q, keys, *rest)
         axis = None if keys.shape[2] % size else meshes.MODEL
         heads, pool = P(None, axis), P(None, None, axis)
         specs = heads, pool, pool, P(), P(), P(), P()
         return meshes.over_model(
-            lambda *x: attend(x[-1], *x[:-1]), specs, heads, q, keys, *rest, runs
+            lambda *x: attend(x[-1], *x[:-1]), specs, heads, q, keys, *rest, sharing
         )
 
     return with_gradient_of(lambda _, *rest: _dense(*rest), on_own_heads)(*arguments)
-
-
-def _packed(attend_runs: Callable[..., Array], runs: Runs, *arguments: Any) -> Array:
-    """One token's attention. Under `vmap`, the tokens of a run share one read of its keys."""
-    one = custom_vmap(lambda _, *arguments: xla.attend(*arguments))
-
-    @one.def_vmap
-    def _(size: int, mapped: list[Any], runs: Runs, *arguments: Any) -> tuple[Array, bool]:
-        q, keys, values, tables, each, scale = arguments
-        q, tables, each = with_batch_axis(size, (mapped[1], *mapped[4:6]), (q, tables, each))
-        length = jnp.where(runs.counts > 0, take(each.length, runs.firsts + runs.counts - 1), 0)
-        oldest = None if each.oldest is None else each.oldest[:, 0]
-        visibility = Visibility(take(each.start, runs.firsts), length, oldest, None)
-        tables = take(tables, runs.firsts)
-        return attend_runs(q[:, 0], keys, values, tables, runs, visibility, scale)[:, None], True
-
-    return one(runs, *arguments)
 
 
 def _dense(

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import take
 from jaxspec.core.paging import Pages
-from jaxspec.core.visibility import Runs
+from jaxspec.core.sharing import Sharing
 from jaxspec.dispatch import Implementation, resolve, run, suits_fusion
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, PagedCache, count_pages
 from jaxspec.ops.attention.xla import unfused
@@ -33,22 +33,22 @@ class KVCache(PagedCache):
         values: Likewise.
         table: The sequence's pages in the pool. None if it has all of them, in order.
         capacity: The most tokens that the sequence holds.
-        runs: As for `paged_attention`, while the engine reads packed prompts.
+        sharing: As for `paged_attention`.
     """
 
     keys: Float[Array, "pages P kv_heads D"]
     values: Float[Array, "pages P kv_heads D"]
     table: Int[Array, " N"] | None
     capacity: int = dataclasses.field(metadata={"static": True})
-    runs: Runs | None = None
+    sharing: Sharing | None = None
 
     @classmethod
     def empty(cls, capacity: int, kv_heads: int, width: int, dtype: DTypeLike) -> "KVCache":
         shape = max(count_pages(capacity), 1), PAGE_SIZE, kv_heads, width
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), None, capacity)
 
-    def with_runs(self, runs: Runs | None) -> "KVCache":
-        return dataclasses.replace(self, runs=runs)
+    def with_sharing(self, sharing: Sharing | None) -> "KVCache":
+        return dataclasses.replace(self, sharing=sharing)
 
     def read(self, positions: Int[Array, " T"]) -> tuple[Array, Array]:
         """The keys and values at some positions; zeros where there are none."""

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
+from jaxspec.core.sharing import Sharing
+
 PAGE_SIZE = 64
 
 
@@ -30,10 +32,14 @@ class PagedCache:
 
     @property
     def pools(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("table", "capacity", "runs")}
+        return {k: v for k, v in vars(self).items() if k not in ("table", "capacity", "sharing")}
 
     def with_pools(self, pools: dict[str, Any], table: Int[Array, " N"] | None) -> Self:
         return dataclasses.replace(self, **pools, table=table)  # type: ignore[type-var]
+
+    def with_sharing(self, sharing: Sharing | None) -> Self:
+        """A cache whose attention can read common keys once keeps this for it."""
+        return self
 
     @property
     def page_table(self) -> Int[Array, " N"]:

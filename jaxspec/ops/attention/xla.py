@@ -11,7 +11,8 @@ from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.online_softmax import LOG2_E, Accumulator, hide
-from jaxspec.core.visibility import Runs, Visibility
+from jaxspec.core.sharing import Runs
+from jaxspec.core.visibility import Visibility
 from jaxspec.utils.vmap import with_batch_axis
 
 # Keys in one turn of the loop. An accelerator pays for every launch.

@@ -9,6 +9,8 @@ from jaxspec.utils.devices import shared_memory_limit
 # A call with few programs splits its keys, to have about this many.
 PROGRAMS = 256
 SHORTEST_SPLIT, MOST_SPLITS = 64, 32
+# The queries in a block of cascade attention.
+SHARING_ROWS = 64
 
 
 class Tiles(NamedTuple):

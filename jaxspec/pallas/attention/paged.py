@@ -13,49 +13,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from jaxspec.core.indexing import PADDING
-from jaxspec.core.intrinsics import Ref, iota, load, loop, store
-from jaxspec.core.online_softmax import LOG2_E, NO_MAX, Accumulator, hide
-from jaxspec.core.visibility import Runs, Visibility
+from jaxspec.core.intrinsics import Ref, iota, load, store
+from jaxspec.core.online_softmax import LOG2_E, NO_MAX, Accumulator
+from jaxspec.core.sharing import Runs
+from jaxspec.core.visibility import Visibility
 from jaxspec.pallas.attention import configs
+from jaxspec.pallas.attention.cascade import Prefix
+from jaxspec.pallas.attention.key_tiles import Cache, KeyLoop, Scalar, count_blocks, find_block
 from jaxspec.pallas.lowering import Backend, launch
-from jaxspec.pallas.operands import matmul, matrix_axis
+from jaxspec.pallas.operands import matrix_axis
 from jaxspec.utils.vmap import planned
-
-Scalar = Int[Array, ""]
-
-
-class _Cache(NamedTuple):
-    keys: Float[Array, "pages P kv_heads D"]
-    values: Float[Array, "pages P kv_heads D"]
-    page_table: Int[Array, "*runs N"]
-
-    def load_tile(
-        self,
-        run: tuple[Scalar, ...],
-        first: Scalar,
-        count: int,
-        wanted: Bool[Array, " n"] | None,
-        head: Scalar,
-    ) -> tuple[Float[Array, "n D"], Float[Array, "n D"], Bool[Array, "*n"]]:
-        """Keys and values from a position that is a multiple of `count`, and which exist."""
-        (num_pages, page_size, _, width), places = self.keys.shape, iota(count)
-        size = jnp.int32(page_size)
-        if page_size % count:
-            page = load(self.page_table, *run, lax.div(first + places, size), fill=PADDING)
-            index = page[:, None], lax.rem(first + places, size)[:, None]
-        else:
-            page = load(self.page_table, *run, lax.div(first, size), fill=PADDING)
-            index = page, (lax.rem(first, size) + places)[:, None]
-        where = True if wanted is None else wanted[:, None]
-        keys, values = (
-            load(pool, *index, head, matrix_axis(width)[None], where=where)
-            for pool in (self.keys, self.values)
-        )
-        exists = (page >= 0) & (page < num_pages)
-        return keys, values, exists if wanted is None else wanted & exists
 
 
 class _Block(NamedTuple):
@@ -70,9 +39,8 @@ class _Block(NamedTuple):
     def places(self) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
         """Each row's token and query head."""
         rows, group = iota(self.tiles.rows), jnp.int32(self.group)
-        if (
-            self.tiles.rows % self.group
-        ):  # otherwise the offsets are constants, and need no registers
+        # Otherwise the offsets are constants, and need no registers.
+        if self.tiles.rows % self.group:
             rows += lax.rem(self.first_row, group)
         tokens = lax.div(self.first_row, group) + lax.div(rows, group)
         return tokens, self.head * group + lax.rem(rows, group)
@@ -85,10 +53,12 @@ def attend(
     page_table: Int[Array, " N"],
     visibility: Visibility,
     scale: Float[Array, ""],
+    prefix: Prefix | None = None,
     *,
     architecture: str | None,
     backend: Backend,
 ) -> Float[Array, "T H D"]:
+    """Reads only the keys after any `prefix`."""
     (num_tokens, num_heads, width), (_, page_size, kv_heads, _) = q.shape, keys.shape
     num_rows = num_tokens * num_heads // kv_heads
     tiles = configs.tiles(architecture, num_rows, width, q.dtype.itemsize)
@@ -113,7 +83,7 @@ def attend(
             return out
         return launch(_merge_pages, out, out=result, grid=q.shape[:2], backend=backend)
 
-    return planned(plan, run, q, _Cache(keys, values, page_table), visibility, scale)
+    return planned(plan, run, q, Cache(keys, values, page_table), visibility, scale, prefix)
 
 
 def attend_runs(
@@ -135,7 +105,7 @@ def attend_runs(
     return launch(
         functools.partial(_attend_runs, tiles=tiles),
         q,
-        _Cache(keys, values, page_tables),
+        Cache(keys, values, page_tables),
         runs,
         visibility,
         scale,
@@ -149,9 +119,10 @@ def attend_runs(
 
 def _attend_pages(
     q: Ref,
-    cache: _Cache,
+    cache: Cache,
     visibility: Visibility,
     scale: Ref,
+    prefix: Prefix | None,
     out: Ref | Accumulator,
     *,
     tiles: configs.Tiles,
@@ -162,8 +133,11 @@ def _attend_pages(
     number = pl.cdiv(q.shape[0] * group, tiles.rows) - 1 - pl.program_id(2)
     block = _Block(number * tiles.rows, q.shape[0], pl.program_id(1), group, tiles)
     visibility = visibility._replace(start=load(visibility.start), length=load(visibility.length))
-    sums = _attend_block(q, cache, visibility, scale, block, split, num_splits)
+    known, num_parts = (0, 0) if prefix is None else prefix.extent(visibility)
+    sums = _attend_block(q, cache, visibility, scale, block, known, split, num_splits)
     (tokens, heads), channels = block.places(), matrix_axis(q.shape[2])[None]
+    if prefix is not None:
+        sums = prefix.add_to(sums, tokens, heads, (split, num_parts, num_splits))
     if isinstance(out, Accumulator):
         store(out.max, tokens, heads, split, value=sums.max)
         store(out.sumexp, tokens, heads, split, value=sums.sumexp)
@@ -174,7 +148,7 @@ def _attend_pages(
 
 def _attend_runs(
     q: Ref,
-    cache: _Cache,
+    cache: Cache,
     runs: Runs,
     visibility: Visibility,
     scale: Ref,
@@ -182,15 +156,13 @@ def _attend_runs(
     *,
     tiles: configs.Tiles,
 ) -> None:
-    group, each = q.shape[1] // cache.keys.shape[2], iota(runs.firsts.shape[0])
-    num_blocks = lax.div(load(runs.counts, each) * group + tiles.rows - 1, jnp.int32(tiles.rows))
+    group = q.shape[1] // cache.keys.shape[2]
+    num_blocks = count_blocks(runs.counts, group, tiles.rows)
     number = jnp.sum(num_blocks, dtype=jnp.int32) - 1 - pl.program_id(0)
-    is_before = jnp.cumsum(num_blocks, dtype=jnp.int32) <= number
 
     @pl.when(number >= 0)
     def _() -> None:
-        run = jnp.sum(is_before, dtype=jnp.int32)
-        within = number - jnp.sum(jnp.where(is_before, num_blocks, 0), dtype=jnp.int32)
+        run, within = find_block(num_blocks, number)
         first = load(runs.firsts, run)
         end = first + load(runs.counts, run)
         block = _Block(first * group + within * tiles.rows, end, pl.program_id(1), group, tiles)
@@ -205,74 +177,50 @@ def _attend_runs(
 
 def _attend_block(
     q: Ref,
-    cache: _Cache,
+    cache: Cache,
     visibility: Visibility,
     scale: Ref,
     block: _Block,
+    known: Scalar | int = 0,
     split: Scalar | int = 0,
     num_splits: int = 1,
     run: tuple[Scalar, ...] = (),
 ) -> Accumulator:
     (tokens, heads), tiles, size = block.places(), block.tiles, jnp.int32(block.tiles.keys)
     queries = load(q, tokens[:, None], heads[:, None], matrix_axis(q.shape[2])[None])
-    factor = load(scale) * LOG2_E
     # With several tokens there are masked tiles anyway, and those take the ragged ends too.
     is_aligned = q.shape[0] > 1 and not cache.keys.shape[1] % tiles.keys
+    keys = KeyLoop(cache, run, block.head, queries, load(scale) * LOG2_E, tiles.keys, is_aligned)
 
-    def add_keys(sums: Accumulator, low: Scalar, high: Scalar, masked: bool) -> Accumulator:
-        def add_tile(tile: Scalar, sums: Accumulator) -> Accumulator:
-            positions = tile * size + iota(tiles.keys)
-            wanted = None if is_aligned else (positions >= low) & (positions < high)
-            keys, values, exists = cache.load_tile(run, tile * size, tiles.keys, wanted, block.head)
-            scores = matmul(queries, keys, transpose=True)
-            if masked:
-                seen = visibility._replace(length=jnp.where(exists, visibility.length, 0))
-                visible = seen.sees(load, tokens[:, None], positions[None])
-                scores, values = hide(scores * factor, values, visible)
+    def sees(positions: Array, exists: Array) -> Array:
+        seen = visibility._replace(length=jnp.where(exists, visibility.length, 0))
+        return seen.sees(load, tokens[:, None], positions[None])
 
-            def mix(weights: Array) -> Array:
-                return matmul(weights.astype(values.dtype), values)
-
-            if masked:
-                return sums.add(scores, mix)
-            if is_aligned:
-                return sums.add_scaled(scores, factor, exists, mix)
-            absent = jnp.where(exists, 0, -math.inf).astype(jnp.float32)[None]
-            return sums.add(scores * factor + absent, mix)
-
-        first, high = lax.div(low, size), jnp.where(low < high, high, 0)
-        if not masked:
-            return loop(first, lax.div(high + size - 1, size), add_tile, sums)
-        # There are few such tiles, and a `while` takes no shared memory to fetch them ahead.
-        return lax.while_loop(
-            lambda state: state[0] * size < high,
-            lambda state: (state[0] + 1, add_tile(*state)),
-            (first, sums),
-        )[1]
-
-    low, common_low, common_high, high = _key_ranges(visibility, block)
+    low, common_low, common_high, high = _key_ranges(visibility, block, known)
     if is_aligned:
         common_low = jnp.minimum(lax.div(common_low + size - 1, size) * size, high)
         common_high = jnp.maximum(lax.div(common_high, size) * size, common_low)
     sums = Accumulator.empty(*queries.shape)
-    sums = add_keys(sums, *_share(common_low, common_high, split, num_splits, size), masked=False)
+    sums = keys.add(sums, *_share(common_low, common_high, split, num_splits, size))
     # The last split has the fewest common keys, and takes those that only some rows see.
     is_last = split == num_splits - 1
     if q.shape[0] > 1 and visibility.oldest is not None:
-        sums = add_keys(sums, low, jnp.where(is_last, common_low, 0), masked=True)
+        sums = keys.add(sums, low, jnp.where(is_last, common_low, 0), sees)
     if q.shape[0] > 1 or visibility.mask is not None:
-        sums = add_keys(sums, common_high, jnp.where(is_last, high, 0), masked=True)
+        sums = keys.add(sums, common_high, jnp.where(is_last, high, 0), sees)
     return sums
 
 
-def _key_ranges(visibility: Visibility, block: _Block) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+def _key_ranges(
+    visibility: Visibility, block: _Block, known: Scalar | int
+) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """Some row sees the keys between the outer bounds, and every row those between the inner."""
     start, high, size = visibility.start, visibility.length, block.tiles.rows
     first, last = (lax.div(block.first_row + row, jnp.int32(block.group)) for row in (0, size - 1))
     last, common_high = jnp.minimum(last, block.end - 1), start
     if visibility.mask is None:
         common_high, high = start + first + 1, jnp.clip(start + last + 1, 0, high)
-    low = common_low = jnp.int32(0)
+    low = common_low = jnp.int32(known)
     if visibility.oldest is not None:
         oldest = load(visibility.oldest, jnp.minimum(first + iota(size), last))
         low, common_low = jnp.min(oldest), jnp.minimum(jnp.max(oldest), high)

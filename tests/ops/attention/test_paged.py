@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxspec import Tree, paged_attention
-from jaxspec.core.visibility import Runs
+from jaxspec.core.sharing import CASCADE_AXES, Runs
+from jaxspec.engine.cascades import cascade_for
+from jaxspec.engine.packing import pad_rows
 
 TREE = np.asarray(Tree.from_parents([-1, 0, 0, 1, 3]).mask)
 
@@ -141,12 +143,37 @@ def test_packed_prompts_give_what_each_token_gives_alone(implementation, options
         tables[rows], starts[rows] = random.permutation(12), origin + np.arange(count)
 
     def one(q, table, start):
-        given = options | {"runs": Runs(firsts, counts), "implementation": implementation}
+        given = options | {"sharing": Runs(firsts, counts), "implementation": implementation}
         return paged_attention(q, keys, values, table, start, scale=-0.25, **given)
 
     out = jax.jit(jax.vmap(one))(-q[:, None], tables, starts)
     for row in np.flatnonzero(tables[:, 0] >= 0):
         wanted = expected(q[row, None], keys, values, tables[row], starts[row], **options)
+        np.testing.assert_allclose(out[row], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("count", "options"), [(1, {}), (5, {"mask": TREE}), (2, {"window": 200})], ids=str
+)
+def test_a_cascade_gives_what_each_sequence_gives_alone(implementation, count, options):
+    """Two levels of sharing, a loner, a row that has gone back into its prefix, and NaNs."""
+    starts = [*range(9)], [*range(11)], [0, 1, 11, 12], [*range(11)], [], [0, 1, 11, 12], [0, 1]
+    tables = [[*pages, 13 + row] for row, pages in enumerate(starts)]
+    starts = np.array([64 * len(pages) + 7 * row for row, pages in enumerate(starts)])
+    starts[3] = 100
+    q, keys, values, _ = inputs(7 * count, (3, 1), page=64, pages=20)
+    q, padded = q.reshape(7, count, 3, 16), pad_rows(tables, 12)
+    q[5], values[18] = np.nan, np.nan
+    cascade = cascade_for(tables)
+    assert (cascade.ends.max(axis=1) // 64).tolist() == [9, 11, 4, 11, 0, 4, 2]
+
+    def one(q, table, start, sharing):
+        given = options | {"sharing": sharing, "implementation": implementation}
+        return paged_attention(q, keys, values, table, start, scale=0.25, **given)
+
+    out = jax.jit(jax.vmap(one, (0, 0, 0, CASCADE_AXES)))(q, padded, starts, cascade)
+    for row in range(7):
+        wanted = expected(q[row], keys, values, padded[row], starts[row], **options)
         np.testing.assert_allclose(out[row], wanted, atol=1e-5)
 
 
@@ -187,6 +214,7 @@ def test_real_sizes_agree_with_xla(count, width, dtype):
         ({"page_table": np.zeros(0, int)}, "page_table must have at least one entry"),
         ({"mask": np.ones((4, 5), bool)}, r"mask must have shape \[5, nodes\]"),
         ({"mask": np.ones((5, 5), "f4")}, "mask must be bool"),
+        ({"sharing": Runs(np.zeros(1, int), np.ones(1, int))}, "runs need one token a row"),
         ({"window": 0}, "window must be an integer, 1 or more"),
     ],
 )
