@@ -165,10 +165,14 @@ def _project(sizes: tuple[int, ...], key: Array, **options: Any) -> Any:
     return project(x, [jnp.zeros((size, 4096), x.dtype) for size in sizes], **options)
 
 
-def _append(key: Array, **options: Any) -> Any:
+def _append(is_fp8: bool, key: Array, **options: Any) -> Any:
     q, places = jax.random.normal(key, (5, 32, 128), jnp.bfloat16), jnp.arange(5)
-    cache = dataclasses.replace(KVCache.empty(4096, 8, 128, q.dtype), table=places)
-    return cache.append(places, q, q[:, :8], q[:, 8:16], (jnp.ones((5, 64)),) * 2, **options)[1]
+    cache = KVCache.empty(4096, 8, 128, q.dtype, fp8.resolve().dtype if is_fp8 else None)
+    cache, turns = dataclasses.replace(cache, table=places), (jnp.ones((5, 64)),) * 2
+    cache, q = cache.append(places, q, q[:, :8], q[:, 8:16], turns, **options)
+    if not is_fp8:
+        return q
+    return paged_attention(q, cache.keys, cache.values, places, 200, scale=1, **options)
 
 
 def _grouped_matmul(stored: str, num_rows: int, key: Array, **options: Any) -> Any:
@@ -235,7 +239,10 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "packed prompts": functools.partial(_sharing, True),
         "cascade": functools.partial(_sharing, False),
     },
-    "KV cache": {"append": _append},
+    "KV cache": {
+        "append": functools.partial(_append, False),
+        "FP8": functools.partial(_append, True),
+    },
     "linear": {
         "q, k and v": functools.partial(_project, (4096, 1024, 1024)),
         "gated": functools.partial(_project, (14336, 14336), gated=True),

@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         name = "the prompt" if is_single else f"the prompt on line {record.line}"
         check_prompt(name, prompt, config.vocab_size, config.max_length)
     if not is_single:
-        chosen = "target", "max_new_tokens", "seed", "repetition_penalty"
+        chosen = "target", "dtype", "max_new_tokens", "seed", "repetition_penalty"
         settings = [vars(arguments)[name] for name in chosen], choice.sampling
         answers = Answers(prompts, settings, arguments.output)
         if not answers.missing:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
+from jaxspec.fp8 import formats
 from jaxspec.models.checkpoints import config_keys
 from jaxspec.models.checkpoints.checkpoint import CheckpointError
 from jaxspec.models.checkpoints.config_keys import (
@@ -19,6 +20,7 @@ from jaxspec.models.checkpoints.config_keys import (
 from jaxspec.models.checkpoints.generation import ModelConfig, read_generation
 from jaxspec.models.experts import ExpertsConfig
 from jaxspec.models.rope import Rope
+from jaxspec.utils import checks
 
 # Options that change the result in transformers or an engine, with the one value implemented.
 FIXED = {
@@ -54,7 +56,7 @@ class LlamaConfig(ModelConfig):
 
     With `experts` too it is Qwen3-MoE, in which only the `dense_layers` have a plain MLP. Mistral
     has `sliding_layers`, whose tokens see only the last `window`. SmolLM3 has `nope_layers`, which
-    have no RoPE.
+    have no RoPE. `kv_dtype` is "fp8" to keep the cache in the device's format, or a format's name.
     """
 
     architectures: ClassVar[dict[str, str]] = {
@@ -87,12 +89,14 @@ class LlamaConfig(ModelConfig):
     window: int | None = None
     sliding_layers: tuple[int, ...] = ()
     nope_layers: tuple[int, ...] = ()
+    kv_dtype: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
             raise CheckpointError(
                 f"{self.num_heads} attention heads cannot share {self.num_kv_heads} key heads"
             )
+        checks.option("kv_dtype", self.kv_dtype, (None, "fp8", formats.FN.name, formats.FNUZ.name))
         if self.head_dim % 2:
             raise CheckpointError(f"head_dim must be even for RoPE; got {self.head_dim}")
 

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jaxspec.core.indexing import PADDING
+from jaxspec.fp8 import formats
 from jaxspec.models.experts import Experts
 from jaxspec.models.layers import MLP, Linear, add_projection, apply_all, apply_norm, dtype_of, norm
 from jaxspec.models.llama.config import LlamaConfig
@@ -81,8 +82,9 @@ class Attention(Splittable):
         return {"num_kv_heads": self.config.num_kv_heads}
 
     def init_cache(self, capacity: int) -> KVCache:
-        config = self.config
-        return KVCache.empty(capacity, config.num_kv_heads, config.head_dim, dtype_of(self))
+        config, stored = self.config, self.config.kv_dtype
+        stored = formats.resolve().dtype.name if stored == "fp8" else stored
+        return KVCache.empty(capacity, config.num_kv_heads, config.head_dim, dtype_of(self), stored)
 
     def write(self, x: Float[Array, "T inputs"], cache: KVCache, layout: Layout) -> KVCache:
         config, (k, v) = self.config, map(self._heads, apply_all(x, self.k_proj, self.v_proj))

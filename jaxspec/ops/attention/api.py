@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
+from jaxspec.core.fp8_pages import Fp8Pages, Pool
 from jaxspec.core.indexing import take
 from jaxspec.core.sharing import Runs, Sharing
 from jaxspec.core.visibility import Visibility
@@ -21,8 +22,8 @@ from jaxspec.utils import checks, devices, meshes
 
 def paged_attention(
     q: Float[ArrayLike, "T H D"],
-    keys: Float[ArrayLike, "pages P kv_heads D"],
-    values: Float[ArrayLike, "pages P kv_heads D"],
+    keys: Float[ArrayLike, "pages P kv_heads D"] | Fp8Pages,
+    values: Float[ArrayLike, "pages P kv_heads D"] | Fp8Pages,
     page_table: Int[ArrayLike, " N"],
     start: Int[ArrayLike, ""],
     *,
@@ -63,8 +64,10 @@ def paged_attention(
         PagedAttention", 2023. Dao, "FlashAttention-2", 2023.
     """
     q = checks.operand("q", q, ("T", "H", "D"))
-    keys = checks.operand("keys", keys, ("pages", "P", "kv_heads", q.shape[2]), (q.dtype.name,))
-    values = checks.operand("values", values, keys.shape, (q.dtype.name,))
+    if not (isinstance(keys, Fp8Pages) and isinstance(values, Fp8Pages)):  # a model's own
+        shape = "pages", "P", "kv_heads", q.shape[2]
+        keys = checks.operand("keys", keys, shape, (q.dtype.name,))
+        values = checks.operand("values", values, keys.shape, (q.dtype.name,))
     if q.shape[1] % keys.shape[2]:
         raise ValueError(f"q must have a multiple of {keys.shape[2]} heads; got {q.shape[1]}")
     if not len(page_table := checks.integers("page_table", page_table, ("N",))):
@@ -133,8 +136,10 @@ def _paged_attention(
 
 
 def _dense(
-    q: Array, keys: Array, values: Array, table: Array, visibility: Visibility, scale: Array
+    q: Array, keys: Pool, values: Pool, table: Array, visibility: Visibility, scale: Array
 ) -> Array:
     positions = jnp.arange(len(table) * keys.shape[1])[None]
     visible = visibility.sees(take, jnp.arange(len(q))[:, None], positions)
+    if isinstance(keys, Fp8Pages) or isinstance(values, Fp8Pages):
+        raise TypeError("an FP8 cache has no gradient; load the model without kv_dtype")
     return reference.attend(q, keys, values, table, visible, scale)

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from jaxspec import fp8
+from jaxspec.core.fp8_pages import Fp8Pages, Pool, finite_or_nan
 from jaxspec.core.indexing import take
 from jaxspec.core.paging import Pages
 from jaxspec.core.sharing import Sharing
@@ -17,10 +19,9 @@ from jaxspec.dispatch import Implementation, resolve, run, suits_fusion
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE, PagedCache, count_pages
 from jaxspec.ops.attention.xla import unfused
 from jaxspec.pallas.attention.append import append
-from jaxspec.pallas.lowering import Backend
 from jaxspec.utils.vmap import into_shared
 
-Pools = tuple[Array, Array]
+Pools = tuple[Pool, Pool]
 
 
 @jax.tree_util.register_dataclass
@@ -36,24 +37,50 @@ class KVCache(PagedCache):
         sharing: As for `paged_attention`.
     """
 
-    keys: Float[Array, "pages P kv_heads D"]
-    values: Float[Array, "pages P kv_heads D"]
+    keys: Pool
+    values: Pool
     table: Int[Array, " N"] | None
     capacity: int = dataclasses.field(metadata={"static": True})
     sharing: Sharing | None = None
 
     @classmethod
-    def empty(cls, capacity: int, kv_heads: int, width: int, dtype: DTypeLike) -> "KVCache":
-        shape = max(count_pages(capacity), 1), PAGE_SIZE, kv_heads, width
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), None, capacity)
+    def empty(
+        cls,
+        capacity: int,
+        kv_heads: int,
+        width: int,
+        dtype: DTypeLike,
+        stored: DTypeLike | None = None,
+    ) -> "KVCache":
+        """`stored` is an FP8 format to keep them in."""
+        count = max(count_pages(capacity), 1)
+
+        def pool() -> Pool:
+            if stored is None:
+                return jnp.zeros((count, PAGE_SIZE, kv_heads, width), dtype)
+            codes, fmt = (
+                jnp.zeros((count, PAGE_SIZE, kv_heads, width), "u1"),
+                fp8.resolve(dtype=stored),
+            )
+            scales = jnp.zeros((count, 1, kv_heads, PAGE_SIZE), jnp.float32)
+            return Fp8Pages(codes, scales, fmt.dtype, jnp.dtype(dtype), fmt.native)
+
+        return cls(pool(), pool(), None, capacity)
 
     def with_sharing(self, sharing: Sharing | None) -> "KVCache":
         return dataclasses.replace(self, sharing=sharing)
 
     def read(self, positions: Int[Array, " T"]) -> tuple[Array, Array]:
         """The keys and values at some positions; zeros where there are none."""
-        places = jnp.divmod(self._slots_of(positions), PAGE_SIZE)
-        return take(self.keys, *places), take(self.values, *places)
+        page, offset = jnp.divmod(self._slots_of(positions), PAGE_SIZE)
+
+        def rows_of(pool: Pool) -> Array:
+            if not isinstance(pool, Fp8Pages):
+                return take(pool, page, offset)
+            scales = pool.scales.at[page, 0, :, offset].get(mode="clip")
+            return pool.values_of(rows_of(pool.codes), scales[..., None])
+
+        return rows_of(self.keys), rows_of(self.values)
 
     def write(
         self,
@@ -84,15 +111,12 @@ class KVCache(PagedCache):
                 new = unfused((rotate(k, cos, sin), v))
                 return _scatter(pools, (places, *new))[0], rotate(q, cos, sin)
 
-            def kernel(backend: Backend) -> tuple[Pools, Array]:
-                by_slot: Any = tuple(lax.collapse(pool, 0, 2) for pool in pools)
-                (keys, values), queries = append(by_slot, *rows, backend=backend)
-                return (keys.reshape(pools[0].shape), values.reshape(pools[0].shape)), queries
-
             # The kernel has no gradient, which only a sequence's own cache is asked for.
-            if self.table is None or not suits_fusion(pools, q, k, v):
+            if self.table is None or not suits_fusion(
+                [x for x in pools if isinstance(x, Array)], q, k, v
+            ):
                 return xla()
-            return run(implementation, xla, kernel)
+            return run(implementation, xla, lambda backend: append(pools, *rows, backend=backend))
 
         return self._update(rotate_and_scatter, positions, q, k, v, turns)
 
@@ -118,9 +142,18 @@ def rotate(
 
 def _scatter(pools: Pools, rows: tuple[Array, ...]) -> tuple[Pools, None]:
     # By page, since XLA on a CPU copies a pool of one head that it has to reshape.
-    places = jnp.divmod(rows[0], PAGE_SIZE)
-    keys, values = (
-        pool.at[places].set(new.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
-        for pool, new in zip(pools, rows[1:], strict=True)
-    )
+    page, offset = jnp.divmod(rows[0], PAGE_SIZE)
+    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+    def with_rows(pool: Pool, new: Array) -> Pool:
+        if not isinstance(pool, Fp8Pages):
+            return pool.at[page, offset].set(new.astype(pool.dtype), **options)
+        fmt, new = fp8.resolve(dtype=pool.format), finite_or_nan(new.astype(pool.dtype))
+        codes, scales = fp8.quantize(new, fmt, power_of_two=True, implementation="xla")
+        scales = pool.scales.at[page, 0, :, offset].set(scales, **options)
+        return dataclasses.replace(
+            pool, codes=with_rows(pool.codes, codes.view("u1")), scales=scales
+        )
+
+    keys, values = map(with_rows, pools, rows[1:])
     return (keys, values), None

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Float, Int
 
+from jaxspec.core.fp8_pages import Pool, take_pages
 from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.online_softmax import LOG2_E, Accumulator, hide
 from jaxspec.core.sharing import Runs
@@ -21,7 +22,7 @@ _CPU_TILE, _TILE = 128, 1024
 _BLOCK = 32
 
 
-def attend(q: Array, keys: Array, values: Array, *rest: Any) -> Float[Array, "T H D"]:
+def attend(q: Array, keys: Pool, values: Pool, *rest: Any) -> Float[Array, "T H D"]:
     if jax.default_backend() == "cpu":
         return _one_at_a_time((keys, values), (q, *rest))
     return _attend(q, keys, values, *rest, tile=_TILE)
@@ -29,8 +30,8 @@ def attend(q: Array, keys: Array, values: Array, *rest: Any) -> Float[Array, "T 
 
 def attend_runs(
     q: Float[Array, "T H D"],
-    keys: Array,
-    values: Array,
+    keys: Pool,
+    values: Pool,
     page_tables: Int[Array, "runs N"],
     runs: Runs,
     visibility: Visibility,
@@ -61,7 +62,7 @@ def unfused[T](values: T) -> T:
 
 
 @custom_vmap
-def _one_at_a_time(pools: tuple[Array, Array], own: tuple[Any, ...]) -> Array:
+def _one_at_a_time(pools: tuple[Pool, Pool], own: tuple[Any, ...]) -> Array:
     """Under `vmap`, each sequence pays for its own length and not for the longest."""
     return _attend(own[0], *pools, *own[1:], tile=_CPU_TILE)
 
@@ -69,12 +70,14 @@ def _one_at_a_time(pools: tuple[Array, Array], own: tuple[Any, ...]) -> Array:
 @_one_at_a_time.def_vmap
 def _(size: int, mapped: list[Any], pools: Any, own: Any) -> tuple[Array, bool]:
     q, table, *rest = with_batch_axis(size, mapped[1], own)
-    if any(mapped[0]):  # as one pool, since slicing out a sequence's own would copy it
+    if any(
+        jax.tree.leaves(mapped[0])
+    ):  # as one pool, since slicing out a sequence's own would copy it
         pools = with_batch_axis(size, mapped[0], pools)
         count = pools[0].shape[1]
         firsts = count * jnp.arange(size, dtype=jnp.int32)[:, None]
         table = jnp.where((table >= 0) & (table < count), table + firsts, PADDING)
-        pools = tuple(lax.collapse(pool, 0, 2) for pool in pools)
+        pools = jax.tree.map(lambda pool: lax.collapse(pool, 0, 2), pools)
     if size == 1:
         return _one_at_a_time(pools, jax.tree.map(lambda x: x[0], (q, table, *rest)))[None], True
     return lax.map(functools.partial(_one_at_a_time, pools), (q, table, *rest)), True
@@ -82,8 +85,8 @@ def _(size: int, mapped: list[Any], pools: Any, own: Any) -> tuple[Array, bool]:
 
 def _attend(
     q: Float[Array, "T H D"],
-    keys: Float[Array, "pages P kv_heads D"],
-    values: Float[Array, "pages P kv_heads D"],
+    keys: Pool,
+    values: Pool,
     page_table: Int[Array, " N"],
     visibility: Visibility,
     scale: Float[Array, ""],
@@ -103,8 +106,7 @@ def _attend(
     def add_tile(number: Array, sums: Accumulator) -> Accumulator:
         pages = unfused(take(page_table, number * per_tile + jnp.arange(per_tile), fill=PADDING))
         k, v = (
-            lax.collapse(pool.at[pages].get(mode="clip"), 0, 2).swapaxes(0, 1)
-            for pool in (keys, values)
+            lax.collapse(take_pages(pool, pages), 0, 2).swapaxes(0, 1) for pool in (keys, values)
         )
         visible = visibility.sees(take, tokens, number * tile + jnp.arange(tile)[None])
         visible &= jnp.repeat((pages >= 0) & (pages < num_pages), page_size)[None]

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from jaxspec.core.fp8_pages import Pool
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.intrinsics import Ref, iota, load, store
 from jaxspec.core.online_softmax import LOG2_E, NO_MAX, Accumulator
@@ -56,8 +57,8 @@ class Prefix(NamedTuple):
 
 def attend_spans(
     q: Float[Array, "B T H D"],
-    keys: Float[Array, "pages P kv_heads D"],
-    values: Float[Array, "pages P kv_heads D"],
+    keys: Pool,
+    values: Pool,
     page_tables: Int[Array, "B N"],
     spans: Spans,
     scale: Float[Array, ""],

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from jaxspec.core.fp8_pages import Fp8Pages, Pool
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.intrinsics import Ref, iota, load, loop
 from jaxspec.core.online_softmax import Accumulator, hide
@@ -19,8 +20,8 @@ Sees = Callable[[Int[Array, " n"], Bool[Array, "*n"]], Bool[Array, "rows n"]]
 
 
 class Cache(NamedTuple):
-    keys: Float[Array, "pages P kv_heads D"]
-    values: Float[Array, "pages P kv_heads D"]
+    keys: Pool
+    values: Pool
     page_table: Int[Array, "*runs N"]
 
     def load_tile(
@@ -41,10 +42,14 @@ class Cache(NamedTuple):
             page = load(self.page_table, *run, lax.div(first, size), fill=PADDING)
             index = page, (lax.rem(first, size) + places)[:, None]
         where = True if wanted is None else wanted[:, None]
-        keys, values = (
-            load(pool, *index, head, matrix_axis(width)[None], where=where)
-            for pool in (self.keys, self.values)
-        )
+
+        def read(pool: Pool) -> Array:
+            if not isinstance(pool, Fp8Pages):
+                return load(pool, *index, head, matrix_axis(width)[None], where=where)
+            scales = load(pool.scales, index[0], 0, head, index[1], where=where)
+            return pool.values_of(read(pool.codes), scales)
+
+        keys, values = read(self.keys), read(self.values)
         exists = (page >= 0) & (page < num_pages)
         return keys, values, exists if wanted is None else wanted & exists
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
+from jaxspec.core.fp8_pages import Pool
 from jaxspec.core.intrinsics import Ref, iota, load, store
 from jaxspec.core.online_softmax import LOG2_E, NO_MAX, Accumulator
 from jaxspec.core.sharing import Runs
@@ -48,8 +49,8 @@ class _Block(NamedTuple):
 
 def attend(
     q: Float[Array, "T H D"],
-    keys: Float[Array, "pages P kv_heads D"],
-    values: Float[Array, "pages P kv_heads D"],
+    keys: Pool,
+    values: Pool,
     page_table: Int[Array, " N"],
     visibility: Visibility,
     scale: Float[Array, ""],
@@ -88,8 +89,8 @@ def attend(
 
 def attend_runs(
     q: Float[Array, "T H D"],
-    keys: Float[Array, "pages P kv_heads D"],
-    values: Float[Array, "pages P kv_heads D"],
+    keys: Pool,
+    values: Pool,
     page_tables: Int[Array, "runs N"],
     runs: Runs,
     visibility: Visibility,
@@ -102,6 +103,8 @@ def attend_runs(
     (num_tokens, num_heads, width), kv_heads = q.shape, keys.shape[2]
     num_rows = num_tokens * num_heads // kv_heads
     tiles = configs.tiles(architecture, num_rows, width, q.dtype.itemsize)
+    if tiles.rows == 256:  # eight warps would spill registers
+        tiles = tiles._replace(num_warps=16)
     return launch(
         functools.partial(_attend_runs, tiles=tiles),
         q,

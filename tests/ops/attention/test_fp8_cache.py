@@ -1,0 +1,91 @@
+"""Keys and values in FP8: what is stored, and attention over it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxspec import ModelDrafter, TopKTree, generate, models, paged_attention
+from jaxspec.ops.attention.kv_cache import KVCache
+from jaxspec.utils.devices import bytes_of
+from tests.ops.attention.test_paged import TREE, expected
+
+FORMATS = pytest.mark.parametrize("stored", ["float8_e4m3fn", "float8_e4m3fnuz"])
+TABLE = np.array([2, 0, 1], np.int32)
+
+
+def rounded(x, stored):
+    """By ml_dtypes' own cast."""
+    peaks = np.abs(x.astype("f8")).max(axis=-1, keepdims=True)
+    scales = 2 ** np.ceil(np.log2(peaks / float(jnp.finfo(stored).max)))
+    return (x.astype("f8") / scales).astype(jnp.dtype(stored)).astype("f8") * scales
+
+
+def filled(stored, implementation, count=150, spoil=lambda keys, values: None):
+    random = np.random.default_rng(0)
+    q, keys, values = random.normal(size=(3, count, 2, 16)).astype(jnp.bfloat16)
+    values *= (10.0 ** random.integers(-3, 1, (count, 2, 1))).astype(values.dtype)
+    spoil(keys, values)
+    cache = dataclasses.replace(KVCache.empty(192, 2, 16, q.dtype, stored), table=TABLE)
+    turns = np.ones((count, 8), "f4"), np.zeros((count, 8), "f4")
+    append = jax.jit(KVCache.append, static_argnums=6)
+    return (
+        append(cache, np.arange(count), q, keys, values, turns, implementation)[0],
+        q,
+        keys,
+        values,
+    )
+
+
+@FORMATS
+def test_each_token_and_head_is_rounded_on_its_own(implementation, stored):
+    cache, _, *written = filled(stored, implementation, count=70)
+    places = np.arange(70)
+    for each in cache, cache.write(places, *cache.read(places)):  # a move rounds nothing again
+        for found, given in zip(each.read(places), written, strict=True):
+            np.testing.assert_array_equal(np.asarray(found, "f8"), rounded(given, stored))
+
+
+@pytest.mark.parametrize(("count", "options"), [(1, {}), (5, {"mask": TREE})], ids=["one", "tree"])
+@FORMATS
+def test_attention_is_that_of_the_rounded_values(implementation, stored, count, options):
+    def spoil(keys, values):  # a rejected draft
+        keys[140 + count], values[140 + count] = np.inf, np.nan
+
+    cache, q, *_ = filled(stored, "xla", spoil=spoil)
+    pools = [np.asarray(x).reshape(3, 64, 2, 16) for x in cache.read(np.arange(192))]
+    assert np.isnan(pools[0][2, 12 + count].astype("f4")).all()
+    wanted = expected(q[:count], *pools, np.arange(3), 140, **options)
+    options = options | {"scale": 0.25, "implementation": implementation}
+    out = paged_attention(q[:count], cache.keys, cache.values, TABLE, 140, **options)
+    np.testing.assert_allclose(out.astype("f4"), wanted, atol=3e-3)
+
+
+def llama(kv_dtype):
+    config = models.LlamaConfig(6, 16, 8, 1, 2, 1, 32, kv_dtype=kv_dtype)
+    return models.Llama(config, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.slow
+def test_the_engine_samples_the_model_with_that_cache():
+    target, plain = llama("fp8"), llama(None)
+    assert bytes_of(target.init_cache(64)) == bytes_of(plain.init_cache(64)) * 36 // 128
+    prompt, drafter = [1, 2, 3] * 30, ModelDrafter(plain, tree=TopKTree(2, 2, 4))
+    for sample in generate(jax.random.key(0), target, drafter, prompt, n=2, logprobs=True):
+        text, tokens = np.array(prompt + sample.tokens), np.array(sample.tokens)
+        wanted, other = (
+            jax.nn.log_softmax(model(text)[len(prompt) - 1 : -1])[np.arange(len(tokens)), tokens]
+            for model in (target, plain)
+        )
+        np.testing.assert_allclose(sample.logprobs, wanted, atol=1e-4)
+        assert 1e-4 < np.abs(wanted - other).max() < 0.2
+
+
+def test_it_has_no_gradient_and_no_other_formats():
+    with pytest.raises((TypeError, NotImplementedError), match="gradient"):
+        jax.eval_shape(jax.grad(lambda model: model(np.arange(3)).sum()), llama("fp8"))
+    with pytest.raises(ValueError, match="kv_dtype"):
+        llama("int8")
