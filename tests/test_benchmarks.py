@@ -62,6 +62,7 @@ def test_the_sanitizer_records_a_programs_first_launch(tmp_path, monkeypatch):
     [
         "__main__",
         "auto",
+        "cascade",
         "copying",
         "eight_devices",
         "experts",

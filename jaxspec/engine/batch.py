@@ -14,7 +14,7 @@ import numpy as np
 from jaxspec.core.indexing import PADDING
 from jaxspec.decoding.state import Finish, Info
 from jaxspec.engine import programs, sizing
-from jaxspec.engine.cascades import cascade_for
+from jaxspec.engine.cascades import cascade_for, could_share
 from jaxspec.engine.pacing import Pacer, pacer_for
 from jaxspec.engine.packing import pad_rows
 from jaxspec.engine.processors import OwnProcessors
@@ -58,7 +58,7 @@ class Batch:
 
     Attributes:
         is_last: Whether no more requests will come.
-        cascades: Whether steps read shared pages once.
+        cascades: Whether steps read shared pages once, as they do from the first that there are.
         first_pages: The least size of the pools.
         lengths: The numbers of drafts to choose among, if any.
         used: The widths of step that are compiled, or soon will be.
@@ -97,6 +97,8 @@ class Batch:
             self.schedulers[groups[0]].add(request)
             loads[groups[0]] += 1
             self._refills_at[groups[0]] = self.rules.num_slots
+        if requests and self.runner.can_cascade and not self.cascades:
+            self.cascades = could_share(self._requests())
 
     def fill(self) -> None:
         """Gives slots and pages to as many requests as can have them."""
@@ -241,9 +243,11 @@ class Batch:
             return max(fewest, min(self._refills_at[group], count - 1))
         return fewest if self.is_last else max(fewest, _fewer(count))
 
+    def _requests(self) -> list[Request]:
+        return [r for s in self.schedulers for r in (*s.reading, *s.running, *s.waiting)]
+
     def _is_long(self) -> bool:
-        requests = (r for s in self.schedulers for r in (*s.reading, *s.running, *s.waiting))
-        return any(request.max_length - request.length >= _NARROWS_FOR for request in requests)
+        return any(r.max_length - r.length >= _NARROWS_FOR for r in self._requests())
 
     def _make_room(self) -> None:
         """Before prompts are read. All that they will need is compiled side by side."""
@@ -253,12 +257,12 @@ class Batch:
             self.reader.open(next(request for each in self.schedulers for request in each.reading))
             runner.convert_rule()
         count = len(first.running) + len(first.reading) + len(first.waiting)
-        widths = [w for w in sorted(self.used) + self._widths if w >= count][:1] or self._widths[
-            -1:
+        widths = [
+            next((w for w in sorted(self.used) + self._widths if w >= count), self._widths[-1])
         ]
-        if (runner.num_pages, *widths) in self._foreseen:
+        if (occasion := (runner.num_pages, self.cascades, *widths)) in self._foreseen:
             return
-        self._foreseen.add((runner.num_pages, *widths))
+        self._foreseen.add(occasion)
         if not (runner.is_cpu or self.lengths) and self._is_long():
             widths += [width for width in reversed(self._widths) if width < widths[0]]
             self.used.update(widths)

@@ -27,7 +27,7 @@ _SMALL_POOL_BYTES = 2**28
 # So does the capacity, which costs little if the target's cache is paged.
 _FIRST_CAPACITY, _FIRST_PAGED_CAPACITY = 4096, 32_768
 # On an H100, a step's products cost about the same for any number of rows between two of these.
-_WIDTHS = 1, 4, 32, 64, 128, 192, 256
+_WIDTHS = 1, 4, 32, 128, 192, 256
 
 
 def capacity_for(requests: Sequence[Request], runner: Runner, limit: int, is_last: bool) -> int:

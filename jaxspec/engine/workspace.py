@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from jaxspec.engine import sizing
 from jaxspec.engine.batch import Batch, Totals
-from jaxspec.engine.cascades import could_share
 from jaxspec.engine.prefixes import Prefix
 from jaxspec.engine.processors import OwnProcessors, converted
 from jaxspec.engine.prompt_cache import PromptCache
@@ -107,7 +106,6 @@ class Workspace:
         runner.checks_room = self.is_measured and not runner.is_cpu
         batch = Batch(runner, schedulers, self.own, pages, lengths, totals)
         batch.is_last, batch.used = is_last, {num_slots} if self.num_slots else set()
-        batch.cascades = runner.can_cascade and (not is_last or could_share(requests))
         batch.add(requests)
         self.batch, self.is_stale, self._has_opened = batch, False, True
         return batch
