@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.core.quantized import Quantized, is_fp4, is_quantized
+from jaxspec.core import int4
+from jaxspec.core.quantized import E2M1, INT4, Quantized, is_fp4, is_int4, is_quantized
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -36,14 +37,17 @@ def random_weights(shapes: Any, num_experts: int = 1) -> list[Array]:
 def random_codes(seed: int, shapes: Quantized) -> Quantized:
     """Values whose spread is about 0.02."""
     shape, scales = shapes.codes.shape, shapes.scales
-    scale = jnp.full(scales.shape, 120 if is_fp4(shapes) else 0.02, scales.dtype)
+    if is_int4(shapes):
+        scale = int4.join(jnp.full(scales.shape, 2**-8), jnp.full(scales.shape, 8))
+    else:
+        scale = jnp.full(scales.shape, 120 if is_fp4(shapes) else 0.02, scales.dtype)
     return dataclasses.replace(shapes, codes=_codes(seed, shape, shapes.format), scales=scale)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _codes(seed: int, shape: tuple[int, ...], dtype: Any) -> Array:
     def matrix(key: Array) -> Array:
-        if dtype == jnp.float4_e2m1fn:
+        if dtype in (E2M1, INT4):
             return jax.random.bits(key, shape[-2:], jnp.uint32)
         return jax.random.normal(key, shape[-2:]).astype(dtype).view(jnp.uint8)
 

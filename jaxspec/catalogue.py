@@ -26,7 +26,7 @@ from jaxspec import (
     write_index_keys,
 )
 from jaxspec.core.delta_state import DeltaState, Positions, Tokens
-from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized
+from jaxspec.core.quantized import E2M1, INT4, MXFP4_BLOCK, Quantized
 from jaxspec.core.rows import RowFormat
 from jaxspec.core.sharing import CASCADE_AXES, Runs
 from jaxspec.engine.cascades import cascade_for
@@ -154,6 +154,23 @@ def _project_fp8(num_rows: int, num_weights: int, key: Array, **options: Any) ->
     return project(x, [_quantized(4096, 4096)] * num_weights, **options)
 
 
+def _narrow(stored: str, *shape: int) -> Quantized:
+    """As `models.quantize` makes them."""
+    fmt, side = (INT4, 64) if stored == "int4" else (fp8.resolve().dtype, shape[-1])
+    zeros = jax.tree.map(jnp.zeros_like, Quantized.of_shape(shape, fmt, (1, side), jnp.bfloat16))
+    return dataclasses.replace(zeros, activations=stored == "FP8 activations")
+
+
+def _project_narrow(stored: str, num_rows: int, key: Array, **options: Any) -> Any:
+    x = jax.random.normal(key, (num_rows, 4096), jnp.bfloat16)
+    return project(x, [_narrow(stored, 4096, 4096)], **options)
+
+
+def _narrow_experts(stored: str, key: Array, **options: Any) -> Any:
+    x = jax.random.normal(key, (256, 2048), jnp.bfloat16)
+    return grouped_matmul(x, _narrow(stored, 128, 1536, 2048), jnp.arange(len(x)), **options)
+
+
 def _project(sizes: tuple[int, ...], key: Array, **options: Any) -> Any:
     x = rms_norm(
         jax.random.normal(key, (32, 4096), jnp.bfloat16),
@@ -249,6 +266,12 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "residual": functools.partial(_project, (4096,)),
         "FP8, gated": functools.partial(_project_fp8, 32, 2, gated=True),
         "FP8, many rows": functools.partial(_project_fp8, 256, 1),
+        "FP8, prefill": functools.partial(_project_fp8, 4096, 1),
+        "FP8 by channel": functools.partial(_project_narrow, "FP8", 16),
+        "FP8 activations": functools.partial(_project_narrow, "FP8 activations", 32),
+        "FP8 activations, prefill": functools.partial(_project_narrow, "FP8 activations", 4096),
+        "int4": functools.partial(_project_narrow, "int4", 1),
+        "int4, prefill": functools.partial(_project_narrow, "int4", 4096),
     },
     "hyper-connections": {"V4": _connect_streams},
     "compressor": {"V4": _compress},
@@ -258,6 +281,8 @@ OPERATIONS: dict[str, dict[str, Example]] = {
         "FP8": functools.partial(_grouped_matmul, "FP8", 16384),
         "FP4": functools.partial(_grouped_matmul, "FP4", 16384),
         "FP4, few rows": functools.partial(_grouped_matmul, "FP4", 24),
+        "FP8 activations": functools.partial(_narrow_experts, "FP8 activations"),
+        "int4": functools.partial(_narrow_experts, "int4"),
         "router": _top_experts,
     },
 }

@@ -91,11 +91,14 @@ def _dot(builder, x, y, total, *_precision):
     return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 
-def _multiply(builder, x, y):
-    if x.dtype.scalar.name != "bf16":
-        return builder.binary_op(x, y, np.multiply)
-    product = (_BFLOAT16_VALUES[x.data] * _BFLOAT16_VALUES[y.data]).astype(jnp.bfloat16)
-    return interpreter.TensorHandle(product.view(np.uint16), x.dtype.scalar)
+def _arithmetic(operation):
+    def apply(builder, x, y):
+        if x.dtype.scalar.name != "bf16":
+            return builder.binary_op(x, y, operation)
+        result = operation(_BFLOAT16_VALUES[x.data], _BFLOAT16_VALUES[y.data])
+        return interpreter.TensorHandle(result.astype(jnp.bfloat16).view(np.uint16), x.dtype.scalar)
+
+    return apply
 
 
 def _wrapping(shift):
@@ -108,8 +111,13 @@ def _wrapping(shift):
     return wrapped
 
 
-def _prefetch(builder, text, constraints, operands, results, is_pure, pack):
-    """The only assembly that is emitted. It does nothing here, but must stay in bounds."""
+def _assembly(builder, text, constraints, operands, results, is_pure, pack):
+    """Two instructions are emitted. A prefetch does nothing here, but must stay in bounds."""
+    if text.startswith("fma.rn"):
+        x, y, z = (_as_numpy(each).astype(np.float64) for each in operands)
+        data = (x * y + z).astype(jnp.bfloat16 if "bf16x2" in text else np.float16)
+        total = interpreter.TensorHandle(data.view(operands[0].data.dtype), operands[0].dtype)
+        return types.SimpleNamespace(get_result=lambda _: total)
     assert text.startswith("prefetch")
     (pointers,), zeros = operands, np.zeros(operands[0].data.shape, np.int32)
     _in_bounds(lambda *_: None, 1)(builder, pointers, interpreter.TensorHandle(zeros == 0, tl.int1))
@@ -132,8 +140,9 @@ _builder.create_atomic_rmw = _in_bounds(_builder.create_atomic_rmw, 3, 1)
 _builder.cast_impl = _builder.create_fp_to_fp = _cast
 for _name in "create_shl", "create_lshr", "create_ashr":
     setattr(_builder, _name, _wrapping(getattr(_builder, _name)))
-_builder.create_dot, _builder.create_fmul = _dot, _multiply
-_builder.create_splat, _builder.create_inline_asm = _splat, _prefetch
+_builder.create_dot = _dot
+_builder.create_fmul, _builder.create_fadd = map(_arithmetic, (np.multiply, np.add))
+_builder.create_splat, _builder.create_inline_asm = _splat, _assembly
 # Integers wrap, as on a GPU.
 semantic.TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves

@@ -24,6 +24,14 @@ def scale_groups(
     return jnp.clip(exact_divide(x, scales[:, None]), -bound, bound), scales
 
 
+def scale_rows(
+    x: Float[Array, "*rows width"], bound: float
+) -> tuple[Float[Array, "*rows width"], Float[Array, "*rows 1"]]:
+    """Like `scale_groups`, with one multiplication a value. Inf or NaN spoils its whole row."""
+    peaks = jnp.maximum(jnp.max(jnp.abs(x), axis=-1, keepdims=True), _SMALLEST_PEAK)
+    return x * exact_divide(jnp.full_like(peaks, bound), peaks), peaks * (1 / bound)
+
+
 def decode(byte: UInt8[Array, "*n"], dtype: DTypeLike) -> Float[Array, "*n"]:
     """A code's value in float16, which holds every one exactly."""
     bits = byte.astype(jnp.uint16)

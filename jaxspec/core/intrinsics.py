@@ -33,13 +33,17 @@ def loop[T](
     return lax.fori_loop(start, stop, lambda i, state: body(jnp.int32(i), state), state)
 
 
-def load(ref: Ref, *index: ArrayLike, fill: float = 0, where: ArrayLike = True) -> Array:
+def load(
+    ref: Ref, *index: ArrayLike, fill: float = 0, where: ArrayLike = True, view: Any = None
+) -> Array:
     """Gathers `ref[index]`, giving `fill` where an index is out of range or `where` is false.
 
     There is one index for each axis, and they broadcast together. Negative indices do not wrap.
+    `view` reads the bits as another type. Unlike a later bitcast, it lets a matrix operand stay
+    in shared memory.
     """
     indices, mask = _address(ref, index, where)
-    return masked_load(ref, mask, jnp.asarray(fill, ref.dtype), *indices)
+    return masked_load(ref, mask, jnp.asarray(fill, ref.dtype if view is None else view), *indices)
 
 
 def store(ref: Ref, *index: ArrayLike, value: ArrayLike, where: ArrayLike = True) -> None:
@@ -83,6 +87,25 @@ def e2m1_value(bits: UInt16[Array, "*n"]) -> Float[Array, "*n"]:
 
 
 @jax.jit
+def add_product(
+    total: Float[Array, "*stack m n"], x: Float[Array, "*stack m k"], y: Float[Array, "*stack k n"]
+) -> Float[Array, "*stack m n"]:
+    """`total + x @ y` within the matrix instruction. For FP8, Triton would add afterwards."""
+    return total + jnp.matmul(x, y, preferred_element_type=jnp.float32)
+
+
+@jax.jit
+def paired_fma(
+    x: Float[Array, "*n"], y: Float[Array, "*n"], z: Float[Array, "*n"]
+) -> Float[Array, "*n"]:
+    """`x * y + z` in 16 bits, two at a time, on NVIDIA's chips from Ampere on.
+
+    Left to pair them by itself, the assembler swaps each register's halves, and swaps them back.
+    """
+    return (x.astype(jnp.float32) * y.astype(jnp.float32) + z.astype(jnp.float32)).astype(x.dtype)
+
+
+@jax.jit
 def pick(values: Shaped[Array, " n"], places: Int[Array, "*m"]) -> Shaped[Array, "*m"]:
     """`values[places]` of a tile, for one place or a row of them; 0 where there is none."""
     return values.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -119,7 +142,7 @@ def barrier(ref: Ref) -> None:
 
 @jax.jit
 def masked_load(ref: Ref, mask: Array, fill: Array, *indices: Array) -> Array:
-    return jnp.where(mask, ref[...].at[indices].get(mode="clip"), fill)
+    return jnp.where(mask, ref[...].at[indices].get(mode="clip").view(fill.dtype), fill)
 
 
 @jax.jit

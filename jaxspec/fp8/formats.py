@@ -73,6 +73,11 @@ def is_fp8(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype) in _BOUNDS
 
 
+def bound_of(dtype: DTypeLike) -> float:
+    """The largest code that is written in a format."""
+    return _BOUNDS[jnp.dtype(dtype)]
+
+
 def needs_widening(dtype: DTypeLike) -> bool:
     """Whether this is an FP8 format that the default device's kernels must decode by hand."""
     return is_fp8(dtype) and not resolve(dtype=dtype).native

@@ -22,6 +22,7 @@ from jaxspec.models.heads.mtp import MTP
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.model import Llama
 from jaxspec.models.loading import load, load_config
+from jaxspec.models.quantization import quantize
 from jaxspec.models.qwen.config import Qwen35Config
 from jaxspec.models.qwen.model import Qwen35
 from jaxspec.models.qwen.mtp import Qwen35MTP
@@ -65,6 +66,7 @@ __all__ = [
     "load_drafter",
     "load_head",
     "load_tokenizer",
+    "quantize",
     "save_head",
     "shard",
 ]

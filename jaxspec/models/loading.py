@@ -25,6 +25,7 @@ from jaxspec.models.deepseek.v32.model import DeepseekV32
 from jaxspec.models.language_model import LanguageModel
 from jaxspec.models.llama.config import LlamaConfig
 from jaxspec.models.llama.model import Llama
+from jaxspec.models.quantization import Narrowing, WeightFormat
 from jaxspec.models.qwen.config import Qwen35Config
 from jaxspec.models.qwen.model import Qwen35
 from jaxspec.models.weights import filled, shapes_of, split_off_mtp
@@ -48,17 +49,21 @@ def load(
     source: Source | Checkpoint,
     *,
     dtype: DTypeLike | None = None,
+    quantize: WeightFormat | None = None,
+    activations: bool = False,
     fp8: bool | DTypeLike = True,
     mesh: Mesh | None = None,
     revision: str | None = None,
     implementation: Implementation | None = None,
 ) -> LanguageModel:
-    """Loads a checkpoint of any family in docs/models.md. FP8 and FP4 weights stay so.
+    """Loads a checkpoint of any family in docs/models.md. Quantised weights stay so.
 
     Args:
         source: A folder in transformers' layout, or a Hugging Face Hub id.
         dtype: float32, bfloat16 or float16. By default float32 on a CPU, where the narrow
             types are slow, and elsewhere the checkpoint's own.
+        quantize: "fp8" or "int4": does what `models.quantize` does, to each tensor as it is read.
+        activations: As for `models.quantize`. It also serves a checkpoint's own FP8 weights.
         fp8: The format of FP8 weights, and of the caches of a model with an indexer: the
             device's, or the one named. False leaves the caches and the indexer unquantised.
         mesh: Splits the model along the axis "model", and copies it along "batch". Each device
@@ -74,6 +79,7 @@ def load(
         checks.option("dtype", jnp.dtype(dtype).name, checks.FLOAT_NAMES)
     formats.check_choice(fp8)
     checks.option("implementation", implementation, (None, *get_args(Implementation)))
+    narrowing = Narrowing(quantize, activations, fp8=fp8)
     checkpoint = Checkpoint.of(source, revision)
     mesh = None if mesh is None else meshes.automatic(mesh)
     config = load_config(checkpoint)
@@ -83,7 +89,9 @@ def load(
         functools.partial(describe, checkpoint, fp8=fp8, implementation=implementation)
     )
     expected = stated_dtype(checkpoint) if dtype is None else jnp.dtype(dtype)
-    memory.check_fits(checkpoint.source, described(config, expected), mesh)
+    num_shards = 1 if mesh is None else mesh.shape[meshes.MODEL]
+    shapes = narrowing.describe(described(config, expected), num_shards)
+    memory.check_fits(checkpoint.source, shapes, mesh)
 
     tensors, _ = split_off_mtp(checkpoint.tensors(), checkpoint.config)
     # As in transformers, an output layer that is stored is used even if the config ties it.
@@ -91,7 +99,8 @@ def load(
         config = dataclasses.replace(config, tied_embeddings=False)
     model = described(config, _stored_dtype(tensors, expected) if dtype is None else expected)
     rename = functools.partial(model.name_of, config)
-    return filled(model, tensors, rename, saved=checkpoint.config, fp8=fp8, mesh=mesh)
+    then = narrowing.of(model, num_shards)
+    return filled(model, tensors, rename, saved=checkpoint.config, fp8=fp8, mesh=mesh, then=then)
 
 
 def load_config(source: Source | Checkpoint, *, revision: str | None = None) -> Any:

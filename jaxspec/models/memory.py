@@ -1,6 +1,5 @@
 """What a model takes on each device, worked out from its config alone."""
 
-import re
 from typing import Any
 
 import jax
@@ -14,13 +13,10 @@ from jaxspec.fp8 import formats
 from jaxspec.models import sharding
 from jaxspec.models.checkpoints.checkpoint import CheckpointError
 from jaxspec.models.checkpoints.storage import Quantization
-from jaxspec.models.weights import may_stay_quantized, named_variables
+from jaxspec.models.weights import is_usually_quantized, named_variables
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.utils import devices, meshes
 from jaxspec.utils.devices import bytes_of
-
-# Published FP8 checkpoints leave these matrices in bfloat16.
-_PUBLISHED_WIDE = re.compile("weights_proj|compressor|eh_proj")
 
 
 def as_stored[T: nnx.Module](
@@ -29,7 +25,7 @@ def as_stored[T: nnx.Module](
     """Gives a module of shapes the quantised weights that its config announces, in place."""
     for name, variable in named_variables(shapes).items() if quantization.is_fp8 else ():
         shape = variable.shape
-        if len(shape) < 2 or not may_stay_quantized(name) or _PUBLISHED_WIDE.search(name):
+        if len(shape) < 2 or not is_usually_quantized(name):
             continue
         if len(shape) == 3 and quantization.has_fp4_experts:
             variable.set_value(Quantized.of_shape(shape, E2M1, MXFP4_BLOCK, variable.dtype))

@@ -69,6 +69,10 @@ def split(module: nnx.Module, num_shards: int) -> Axes:
     return _axes_of(module, num_shards)[0]
 
 
+def num_shards_of(module: nnx.Module) -> int:
+    return max((block.num_shards for block in _blocks(module)), default=1)
+
+
 def cut_for(mesh: Mesh, axis: int | None, value: Any) -> tuple[Any, NamedSharding]:
     """A value's sharding. If it is quantised, no block may lie on two devices."""
     if axis is not None and is_quantized(value):

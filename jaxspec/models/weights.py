@@ -15,7 +15,7 @@ from jax import Array
 from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
-from jaxspec.core.quantized import Quantized, dequantized, is_fp4, is_quantized
+from jaxspec.core.quantized import Matrix, Quantized, dequantized, is_e4m3, is_quantized
 from jaxspec.fp8 import formats
 from jaxspec.models import sharding
 from jaxspec.models.checkpoints import storage
@@ -42,6 +42,12 @@ def may_stay_quantized(name: str) -> bool:
     return "_proj" in name and "kv_b_proj" not in name
 
 
+def is_usually_quantized(name: str) -> bool:
+    """Published FP8 checkpoints leave a few small or sensitive matrices wide."""
+    is_exception = re.search(r"weights_proj|compressor|eh_proj|in_proj_[ab]\.", name)
+    return may_stay_quantized(name) and not is_exception
+
+
 def filled[T: nnx.Module](
     build: Callable[[nnx.Rngs], T] | T,
     tensors: Tensors,
@@ -50,6 +56,7 @@ def filled[T: nnx.Module](
     saved: Json,
     fp8: bool | DTypeLike = True,
     mesh: Mesh | None = None,
+    then: Callable[[Any], None] = lambda variable: None,
 ) -> T:
     """Gives every variable its tensor, and insists first that every tensor has a use.
 
@@ -60,6 +67,7 @@ def filled[T: nnx.Module](
         saved: The contents of `config.json`.
         fp8: The format for FP8 weights, if it is not the device's.
         mesh: Each of this process's devices reads its own part.
+        then: Is given each variable as soon as it is filled.
     """
     module: Any = build if isinstance(build, nnx.Module) else shapes_of(build)
     mesh = None if mesh is None else meshes.automatic(mesh)
@@ -76,19 +84,21 @@ def filled[T: nnx.Module](
         stored = _checked(names[ours], tensors[names[ours]](), variables[ours])
         return _cast(stored, variables[ours].dtype) if is_plain(stored) else stored
 
-    for ours, stored in zip(names, prefetched(fetch, names, _AHEAD), strict=True):
+    def placed(ours: str, stored: Any) -> Matrix:
         variable, where = variables[ours], None
         if is_plain(stored):
-            variable.set_value(jax.device_put(stored).block_until_ready())
-            continue
+            return jax.device_put(stored).block_until_ready()
         if is_quantized(stored) and not may_stay_quantized(ours):
             stored = np.asarray(jax.tree.map(_whole, stored).dequantize())
         if mesh is not None:
             stored, where = sharding.cut_for(mesh, axes.get(id(variable)), stored)
         if is_quantized(stored):
-            variable.set_value(_place_quantized(stored, variable.dtype, fp8, where))
-        else:
-            variable.set_value(_place(stored, variable.dtype, where))
+            return _place_quantized(stored, variable.dtype, fp8, where)
+        return _place(stored, variable.dtype, where)
+
+    for ours, stored in zip(names, prefetched(fetch, names, _AHEAD), strict=True):
+        variables[ours].set_value(placed(ours, stored))
+        then(variables[ours])
     return module
 
 
@@ -97,7 +107,7 @@ def shapes_of[T: nnx.Module](build: Callable[[nnx.Rngs], T]) -> T:
 
 
 def dequantize[T](model: T) -> T:
-    """A copy of a model or a head with its FP8 and FP4 weights widened, for training or editing."""
+    """A copy of a model or a head with its quantised weights widened, for training or editing."""
     return jax.tree.map(dequantized, model, is_leaf=is_quantized)
 
 
@@ -161,7 +171,7 @@ def _place_quantized(
 ) -> Quantized:
     """For e4m3fnuz the bytes are kept and the scales doubled, which changes no value."""
     codes, scales = stored.codes, stored.scales
-    if is_fp4(stored) or formats.chosen(fp8) == stored.format:
+    if not is_e4m3(stored) or formats.chosen(fp8) == stored.format:
         codes, scales = (_place(each, each.dtype, where) for each in (codes, scales))
     else:
         stored = dataclasses.replace(stored, format=formats.FNUZ)

@@ -11,10 +11,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from jaxspec.core.quantized import Matrix, Quantized, dequantized, stacked
+from jaxspec.core.quantized import Matrix, Quantized, activation_format, dequantized, stacked
 from jaxspec.dispatch import Implementation, resolve, run, suits_fusion, with_gradient_of
 from jaxspec.fp8.formats import needs_widening
+from jaxspec.ops.rounding import rows_for
 from jaxspec.pallas import linear as kernels
+from jaxspec.pallas.lowering import Backend
 from jaxspec.utils import devices
 from jaxspec.utils.vmap import over_rows
 
@@ -49,6 +51,9 @@ def project(
         gated: From two weights, give the one result silu(first) * second: SwiGLU (Shazeer, 2020).
         implementation: "triton", "interpret", "xla", or None for the fastest that works.
     """
+    if len({str(activation_format(weight)) for weight in weights}) > 1:  # they share no rows
+        each = [project(x, [weight], implementation=implementation)[0] for weight in weights]
+        return _combine(each, gated, residual)
     if max(math.prod(weight.shape) for weight in weights) < _STREAMED_FROM:
         return _in_xla(_products, gated, weights, (x, residual))
     rows = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, residual))
@@ -73,11 +78,12 @@ def _project(
             return xla()
         widen = any(isinstance(w, Quantized) and needs_widening(w.format) for w in weights)
         options: dict[str, Any] = {"gated": gated, "widen": widen, "architecture": architecture}
-        return run(
-            implementation,
-            xla,
-            lambda backend: kernels.multiply(x, weights, residual, backend=backend, **options),
-        )
+
+        def with_kernels(backend: Backend) -> list[Array]:
+            taken = rows_for(weights[0], x, backend)
+            return kernels.multiply(taken, weights, residual, backend=backend, **options)
+
+        return run(implementation, xla, with_kernels)
 
     plain = functools.partial(_in_xla, _products, gated)
     return with_gradient_of(plain, functools.partial(over_rows, multiply))(weights, rows)
@@ -87,7 +93,10 @@ def _in_xla(
     products: Callable[[Array, Weights], list[Array]], gated: bool, weights: Weights, rows: Any
 ) -> list[Array]:
     x, residual = rows
-    results = products(x, weights)
+    return _combine(products(dequantized(rows_for(weights[0], x)), weights), gated, residual)
+
+
+def _combine(results: list[Array], gated: bool, residual: Array | None) -> list[Array]:
     if gated:
         results = [jax.nn.silu(results[0]) * results[1]]
     return results if residual is None else [residual + results[0]]

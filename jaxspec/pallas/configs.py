@@ -168,6 +168,11 @@ def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) ->
     return AttentionSize(keys, heads, num_warps, num_stages, prefetches, deinterleaves=False)
 
 
+def row_warps(width: int) -> int:
+    """For a program that holds one whole row: 16 or 32 values a thread."""
+    return _power_of_two_within(width // 512, 1, 16)
+
+
 def grouped_rows(rows_per_group: int) -> int:
     return _power_of_two_within(rows_per_group, 16, 64)
 

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 
-from jaxspec.core.e4m3 import encode, scale_groups
+from jaxspec.core.e4m3 import encode, scale_groups, scale_rows
 from jaxspec.core.intrinsics import Ref, iota, load, store
 from jaxspec.pallas import configs
 from jaxspec.pallas.lowering import Backend, launch
@@ -43,3 +43,28 @@ def quantize_groups(
         backend=backend,
     )
     return lax.bitcast_convert_type(codes, dtype), scales
+
+
+def quantize_rows(
+    x: Float[Array, "rows width"], dtype: np.dtype, bound: float, *, widen: bool, backend: Backend
+) -> tuple[UInt8[Array, "rows width"], Float[Array, "rows 1"]]:
+    """A product's rows, in as few instructions as the chip allows. `widen` encodes by hand."""
+
+    def _quantize_row(values: Ref, out: tuple[Ref, Ref]) -> None:
+        row, columns = pl.program_id(0), iota(values.shape[1])
+        scaled, scale = scale_rows(load(values, row, columns).astype(jnp.float32), bound)
+        codes = encode(scaled, dtype) if widen else scaled.astype(dtype).view(jnp.uint8)
+        store(out[0], row, columns, value=codes)
+        store(out[1], row, iota(1), value=scale)
+
+    return launch(
+        _quantize_row,
+        x,
+        out=(
+            jax.ShapeDtypeStruct(x.shape, jnp.uint8),
+            jax.ShapeDtypeStruct((len(x), 1), jnp.float32),
+        ),
+        grid=(len(x),),
+        num_warps=configs.row_warps(x.shape[1]),
+        backend=backend,
+    )

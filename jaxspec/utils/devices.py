@@ -74,6 +74,12 @@ def is_hopper() -> bool:
     return architecture_of(default_device()) == "sm_90"
 
 
+def has_paired_fma() -> bool:
+    """Whether the default device is NVIDIA's, from Ampere on."""
+    maker, _, number = (architecture_of(default_device()) or "").partition("_")
+    return maker == "sm" and int(number) >= 80
+
+
 def shared_memory_limit(architecture: str | None) -> int:
     """Bytes of shared memory for one program. sm_75, most AMD chips and unknown ones get 64 KiB."""
     return 1024 * _SHARED_MEMORY_KIB.get(architecture or "", 64)

@@ -12,6 +12,7 @@ from jaxspec.core.indexing import PADDING, take
 from jaxspec.core.quantized import Matrix, Quantized, dequantized
 from jaxspec.dispatch import Implementation, resolve, run, with_gradient_of
 from jaxspec.fp8.formats import needs_widening
+from jaxspec.ops.rounding import rows_for
 from jaxspec.pallas import configs
 from jaxspec.pallas.lowering import Backend
 from jaxspec.pallas.sparse import grouped_matmul as kernels
@@ -47,13 +48,14 @@ def _grouped_matmul(
     widen = isinstance(matrices, Quantized) and needs_widening(matrices.format)
 
     def plain(matrices: Matrix, inputs: tuple[Array, Array]) -> Array:
-        return _definition(inputs[0], matrices, *_tiles(inputs[1], count))
+        rows = dequantized(rows_for(matrices, inputs[0]))
+        return _definition(rows, matrices, *_tiles(inputs[1], count))
 
     def product(matrices: Matrix, inputs: tuple[Array, Array]) -> Array:
         def with_kernels(backend: Backend) -> Array:
             options: dict[str, Any] = {"widen": widen, "architecture": architecture}
-            tiles = _tiles(inputs[1], count, backend)
-            return kernels.multiply(inputs[0], matrices, *tiles, backend=backend, **options)
+            rows, tiles = rows_for(matrices, inputs[0], backend), _tiles(inputs[1], count, backend)
+            return kernels.multiply(rows, matrices, *tiles, backend=backend, **options)
 
         return run(implementation, lambda: plain(matrices, inputs), with_kernels)
 

@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jaxspec.pallas.lowering.syntax import LoweringError, Value, constant
+from jaxspec.pallas.lowering.syntax import LoweringError, Value, constant, triton_dtype
 
 _INT32_LIMIT = 2**31
 
 
 def masked_load(ref: Value, mask: Value, fill: Value, *indices: Value) -> str:
+    if fill.dtype != ref.dtype:
+        ref = ref._replace(text=f"{ref}.to(tl.pointer_type({triton_dtype(fill.dtype)}))")
     pointer, inside = _address(ref, mask, indices)
     return f"tl.load({pointer}, mask={inside}, other={fill})"
 

@@ -210,6 +210,12 @@ def _e2m1_value(bits: Value) -> str:
     return f"{_bitcast(bits, new_dtype=_BFLOAT16)} * {constant(2.0**126, _BFLOAT16)}"
 
 
+def _paired_fma(x: Value, y: Value, z: Value) -> str:
+    text = f"fma.rn.{'bf16' if x.dtype == _BFLOAT16 else 'f16'}x2 $0, $1, $2, $3;"
+    arguments = f'"{text}", "=r,r,r,r", [{x}, {y}, {z}], {triton_dtype(x.dtype)}'
+    return f"tl.inline_asm_elementwise({arguments}, True, 2)"
+
+
 def _pick(x: Value, places: Value) -> str:
     found = f"pick({x}, {places})"
     if places.shape:
@@ -292,6 +298,8 @@ IN_FLOAT32 = {
 INTRINSICS: dict[str, Rule] = {
     "exact_divide": _call("tl.div_rn"),
     "e2m1_value": _e2m1_value,
+    "add_product": lambda total, x, y: f"tl.dot({x}, {y}, {total})",
+    "paired_fma": _paired_fma,
     "pick": _pick,
     "count_bins": lambda places, bins: f"tl.histogram({bins}, {places.shape[0]})",
     "masked_prefetch": memory.masked_prefetch,

@@ -11,19 +11,19 @@ from jaxtyping import Float, Int
 
 from jaxspec.core.indexing import PADDING
 from jaxspec.core.intrinsics import Ref, iota, load, store
-from jaxspec.core.quantized import Matrix, is_fp4, is_quantized
+from jaxspec.core.quantized import Matrix, activation_format, is_fp4, is_int4, is_quantized
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.weights import Tiles, in_order_of, multiply_rows
 from jaxspec.utils.devices import shared_memory_limit
 
 
 def choose_tiles(architecture: str | None, matrices: Matrix, num_rows: int) -> Tiles:
-    """Measured on an H100."""
+    """Measured on an H100, with bfloat16, block-scaled FP8 and FP4."""
     if shared_memory_limit(architecture) <= 2**17:
         return Tiles(64, 128 if is_fp4(matrices) else 64, 4, 2)
-    if is_fp4(matrices):
+    if is_fp4(matrices) or is_int4(matrices):
         return Tiles(64, 256, 4, 3)
-    is_split = is_quantized(matrices) and num_rows <= 16
+    is_split = is_quantized(matrices) and activation_format(matrices) is None and num_rows <= 16
     return Tiles(32, 128, 4, 3, splits=4) if is_split else Tiles(64, 128, 4, 4)
 
 
@@ -48,7 +48,7 @@ def tile_for_each_row(
 
 
 def multiply(
-    x: Float[Array, "N inputs"],
+    x: Matrix,
     matrices: Matrix,
     rows: Int[Array, "tiles rows"],
     owners: Int[Array, " tiles"],
@@ -64,11 +64,10 @@ def multiply(
         matrices,
         rows,
         owners,
-        out=jax.ShapeDtypeStruct((len(x), matrices.shape[1]), x.dtype),
+        out=jax.ShapeDtypeStruct((x.shape[0], matrices.shape[1]), x.dtype),
         grid=(len(rows), pl.cdiv(matrices.shape[1], tiles.outputs)),
         in_specs=[
-            pl.no_block_spec,
-            jax.tree.map(lambda _: pl.no_block_spec, matrices),
+            *jax.tree.map(lambda _: pl.no_block_spec, (x, matrices)),
             pl.BlockSpec((None, rows.shape[1]), lambda tile, _: (tile, 0)),
             pl.BlockSpec((None,), lambda tile, _: (tile,)),
         ],
@@ -79,7 +78,7 @@ def multiply(
 
 
 def _multiply_tile(
-    x: Ref, matrices: Any, rows: Ref, owners: Ref, out: Ref, *, tiles: Tiles, widen: bool
+    x: Any, matrices: Any, rows: Ref, owners: Ref, out: Ref, *, tiles: Tiles, widen: bool
 ) -> None:
     owner = owners[...]
     outputs = (pl.program_id(1) * tiles.outputs + iota(tiles.outputs))[:, None]
