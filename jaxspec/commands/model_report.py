@@ -24,9 +24,8 @@ def report(source: str, num_devices: int, context: int | None) -> Iterator[tuple
             f"--context must be at most the model's {config.max_length}; got {context}"
         )
     quantization = Quantization.from_json(checkpoint.config)
-    stored = ["FP8"] * quantization.is_fp8 + ["FP4 experts"] * quantization.has_fp4_experts
     yield "model", f"{describe_architecture(checkpoint.config)}: supported"
-    yield "types", ", ".join([dtype.name, *stored])
+    yield "types", ", ".join([dtype.name, *quantization.labels])
 
     modules: dict[str, Any] = {"weights": describe(checkpoint, config, dtype)}
     if (head := announced_head(checkpoint)) is not None:

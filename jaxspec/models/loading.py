@@ -95,7 +95,7 @@ def load(
 
     tensors, _ = split_off_mtp(checkpoint.tensors(), checkpoint.config)
     # As in transformers, an output layer that is stored is used even if the config ties it.
-    if tensors.keys() & {"lm_head.weight", "head.weight"}:
+    if tensors.keys() & {"lm_head.weight", "lm_head.weight_packed", "head.weight"}:
         config = dataclasses.replace(config, tied_embeddings=False)
     model = described(config, _stored_dtype(tensors, expected) if dtype is None else expected)
     rename = functools.partial(model.name_of, config)

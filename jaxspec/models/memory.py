@@ -3,17 +3,18 @@
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized
+from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized, is_int4
 from jaxspec.fp8 import formats
 from jaxspec.models import sharding
 from jaxspec.models.checkpoints.checkpoint import CheckpointError
 from jaxspec.models.checkpoints.storage import Quantization
-from jaxspec.models.weights import is_usually_quantized, named_variables
+from jaxspec.models.weights import is_usually_quantized, may_stay_quantized, named_variables
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.utils import devices, meshes
 from jaxspec.utils.devices import bytes_of
@@ -23,25 +24,39 @@ def as_stored[T: nnx.Module](
     shapes: T, quantization: Quantization, fp8: bool | DTypeLike = True
 ) -> T:
     """Gives a module of shapes the quantised weights that its config announces, in place."""
-    for name, variable in named_variables(shapes).items() if quantization.is_fp8 else ():
-        shape = variable.shape
-        if len(shape) < 2 or not is_usually_quantized(name):
-            continue
-        if len(shape) == 3 and quantization.has_fp4_experts:
-            variable.set_value(Quantized.of_shape(shape, E2M1, MXFP4_BLOCK, variable.dtype))
-        else:
-            stored = formats.chosen(fp8), quantization.block, variable.dtype
-            variable.set_value(Quantized.of_shape(shape, *stored))
+    for name, variable in named_variables(shapes).items():
+        if len(variable.shape) > 1 and (stored := _announced(quantization, name, variable.shape)):
+            fmt = formats.chosen(fp8) if stored[0] == formats.FN else stored[0]
+            variable.set_value(Quantized.of_shape(variable.shape, fmt, stored[1], variable.dtype))
     return shapes
+
+
+def _announced(
+    quantization: Quantization, name: str, shape: tuple[int, ...]
+) -> tuple[np.dtype, tuple[int, int]] | None:
+    """A matrix's format and block."""
+    if quantization.schemes and may_stay_quantized(name):
+        scheme = quantization.schemes.announced(name)
+        return None if scheme is None else (scheme.format, scheme.block_of(name, shape[-1]))
+    if not (quantization.is_fp8 and is_usually_quantized(name)):
+        return None
+    is_fp4 = len(shape) == 3 and quantization.has_fp4_experts
+    return (E2M1, MXFP4_BLOCK) if is_fp4 else (formats.FN, quantization.block)
 
 
 def weight_bytes(shapes: nnx.Module, num_shards: int) -> int:
     """On each of that many devices along "model"."""
     axes = sharding.split(shapes, num_shards)
-    return sum(
-        bytes_of(variable) // (num_shards if id(variable) in axes else 1)
-        for variable in sharding.variables_of(shapes)
-    )
+
+    def on_each(variable: Any) -> int:
+        value, axis = variable.get_value(), axes.get(id(variable))
+        if axis is None:
+            return bytes_of(value)
+        if is_int4(value):  # which cannot be split just anywhere
+            value = jax.eval_shape(lambda x: x.cut_every(x.shape[axis] // num_shards, axis), value)
+        return bytes_of(value) // num_shards
+
+    return sum(map(on_each, sharding.variables_of(shapes)))
 
 
 def cache_bytes(shapes: Any, context: int, num_shards: int) -> int:

@@ -72,7 +72,7 @@ def filled[T: nnx.Module](
     module: Any = build if isinstance(build, nnx.Module) else shapes_of(build)
     mesh = None if mesh is None else meshes.automatic(mesh)
     axes = {} if mesh is None else sharding.split(module, mesh.shape[meshes.MODEL])
-    tensors = storage.gather(tensors, storage.Quantization.from_json(saved).block)
+    tensors = storage.gather(tensors, storage.Quantization.from_json(saved))
     variables = named_variables(module)
     names = _matched(tensors, rename, variables)
 

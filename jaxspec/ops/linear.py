@@ -73,7 +73,7 @@ def _project(
     def multiply(weights: Weights, rows: Any) -> list[Array]:
         products = _products_on_cpu if jax.default_backend() == "cpu" else _products_on_gpu
         xla, (x, residual) = functools.partial(_in_xla, products, gated, weights, rows), rows
-        fits = 0 < len(x) <= kernels.most_rows(weights, gated)
+        fits = 0 < len(x) <= kernels.most_rows(architecture, weights, gated)
         if not (fits and suits_fusion(rows, weights)):
             return xla()
         widen = any(isinstance(w, Quantized) and needs_widening(w.format) for w in weights)

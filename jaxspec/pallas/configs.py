@@ -7,7 +7,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jaxspec.core.rows import Rows
-from jaxspec.utils.devices import shared_memory_limit
+from jaxspec.utils.devices import is_before_ampere, shared_memory_limit
 
 
 class Size(NamedTuple):
@@ -156,7 +156,7 @@ def attention(architecture: str | None, q: Array, value_dim: int, pool: Rows) ->
     heads = _power_of_two_within(fitting, 16, 64)
 
     # Before Ampere, Triton uses no matrix instructions and holds every operand in float32.
-    itemsize = 4 if architecture in ("sm_70", "sm_72", "sm_75") else itemsize
+    itemsize = 4 if is_before_ampere(architecture) else itemsize
     channels = values + (pl.next_power_of_2(width - value_dim) if width > value_dim else 0)
     while (heads + keys) * channels * itemsize >= limit and keys > 1:
         heads, keys = (heads // 2, keys) if heads >= keys else (heads, keys // 2)

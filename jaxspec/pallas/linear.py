@@ -16,19 +16,19 @@ from jaxspec.core.quantized import Matrix, activation_format, is_e4m3, is_fp4, i
 from jaxspec.pallas.lowering import Backend, launch
 from jaxspec.pallas.operands import matrix_axis
 from jaxspec.pallas.weights import Tiles, has_row_scales, multiply_rows
-from jaxspec.utils.devices import shared_memory_limit
+from jaxspec.utils.devices import is_before_ampere, shared_memory_limit
 
 # So many rows meet every weight before the next start, which keeps them in the L2 cache.
 _BAND = 2048
 _CORES = 128  # about as many as the large chips have
 
 
-def most_rows(weights: Sequence[Matrix], gated: bool) -> float:
+def most_rows(architecture: str | None, weights: Sequence[Matrix], gated: bool) -> float:
     """With more, XLA's product is used. It would first write out a quantised weight's values."""
     if any(map(is_fp4, weights)):  # which checkpoints have only for experts
         return 0
     if any(map(is_quantized, weights)):
-        return math.inf
+        return 256 if is_before_ampere(architecture) else math.inf
     # cuBLAS is faster for one weight, but takes a launch for each.
     return 32 if len(weights) == 1 else 128 if gated else 256
 

@@ -74,10 +74,15 @@ def is_hopper() -> bool:
     return architecture_of(default_device()) == "sm_90"
 
 
+def is_before_ampere(architecture: str | None) -> bool:
+    """For those chips Triton uses no matrix instructions."""
+    return architecture in ("sm_70", "sm_72", "sm_75")
+
+
 def has_paired_fma() -> bool:
     """Whether the default device is NVIDIA's, from Ampere on."""
-    maker, _, number = (architecture_of(default_device()) or "").partition("_")
-    return maker == "sm" and int(number) >= 80
+    architecture = architecture_of(default_device()) or ""
+    return architecture.startswith("sm_") and not is_before_ampere(architecture)
 
 
 def shared_memory_limit(architecture: str | None) -> int:

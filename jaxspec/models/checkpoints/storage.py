@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.core.quantized import E2M1, MXFP4_BLOCK, Quantized, is_quantized, scales_shape
+from jaxspec.core.quantized import E2M1, INT4, MXFP4_BLOCK, Quantized, is_quantized, scales_shape
 from jaxspec.models.checkpoints.checkpoint import (
     QUANTIZER_FILES,
     Checkpoint,
     CheckpointError,
     Tensors,
 )
+from jaxspec.models.checkpoints.compressed_tensors import Schemes
 from jaxspec.models.checkpoints.config_keys import (
     SIZE,
     Json,
@@ -36,8 +37,12 @@ _FIXED = {
     "moe_quant_algo": None,
     "kv_cache_quant_algo": None,
 }
+_DEFAULT_BLOCK = 128, 128
 _FOREIGN_KEYS = "quantization", "compression_config"  # MLX's, and older compressed-tensors'
-_SUPPORTED = "of the quantised formats, block-scaled FP8 and MXFP4 are supported"
+_SUPPORTED = (
+    "of the quantised formats, block-scaled FP8, MXFP4, and compressed-tensors' FP8 and W4A16 "
+    "are supported"
+)
 # What each stack is made of, under DeepSeek-V4's names and under transformers'.
 _STACKS = {
     "gate_up_proj": (("w1", "w3"), ("gate_proj", "up_proj")),
@@ -51,19 +56,28 @@ class Quantization(NamedTuple):
     is_fp8: bool
     block: tuple[int, int]
     has_fp4_experts: bool
+    schemes: Schemes | None = None  # compressed-tensors', in place of the rest
 
     @classmethod
     def from_json(cls, config: Json) -> "Quantization":
         given = section(config, "quantization_config")
         try:
+            if given.get("quant_method") == "compressed-tensors":
+                return cls(False, _DEFAULT_BLOCK, False, Schemes.from_json(given))
             check_options(given, _FIXED)
         except CheckpointError as error:
             raise CheckpointError(f"in quantization_config={given!r:.80}, {error}") from None
-        block = read(given, "weight_block_size", list_of(SIZE), None) or (128, 128)
+        block = read(given, "weight_block_size", list_of(SIZE), None) or _DEFAULT_BLOCK
         if len(block) != 2:
             raise CheckpointError(f"weight_block_size must have two sizes; got {block}")
         experts = read(config | given, "expert_dtype", one_of("fp8", "fp4"), None)
         return cls(bool(given), (block[0], block[1]), bool(given) and experts == "fp4")
+
+    @property
+    def labels(self) -> list[str]:
+        schemes = self.schemes.by_target.values() if self.schemes else ()
+        own = {"int4" if scheme.format == INT4 else "FP8" for scheme in schemes}
+        return ["FP8"] * self.is_fp8 + ["FP4 experts"] * self.has_fp4_experts + sorted(own)
 
 
 def check_quantization(checkpoint: Checkpoint) -> None:
@@ -102,9 +116,10 @@ class Stack:
         return stack.reshape(-1, *self.shape[1:])[:, *index[1:]]
 
 
-def gather(tensors: Tensors, block: tuple[int, int]) -> Tensors:
+def gather(tensors: Tensors, quantization: Quantization) -> Tensors:
     """Joins codes with their scales, and stacks each layer's experts. It reads nothing."""
-    gathered = dict(tensors)
+    tensors = quantization.schemes.join(tensors) if quantization.schemes else tensors
+    gathered, block = dict(tensors), quantization.block
     counts: dict[str, int] = {}
     for name, get in tensors.items():
         weight = re.sub(r"\.scale$", ".weight", name).removesuffix("_scale_inv")
@@ -166,6 +181,8 @@ def _stack(parts: Tensors, count: int) -> Stack | Quantized:
     def get(name: str, field: str | None = None) -> Any:
         if is_quantized(part := parts[name]()) != is_quantized(first):
             raise _unlike(name, type(first).__name__, type(part).__name__)
+        if field and (kind := _kind_of(part)) != _kind_of(first):
+            raise _unlike(name, _kind_of(first), kind)
         # A block may not span a gate and the up projection that is stacked under it.
         return part if field is None else getattr(part.cut_every(part.shape[0], 0), field)
 
@@ -174,8 +191,12 @@ def _stack(parts: Tensors, count: int) -> Stack | Quantized:
 
     if not is_quantized(first := next(iter(parts.values()))()):
         return stack_of()
-    first = first.cut_every(first.shape[0], 0)
-    return dataclasses.replace(first, codes=stack_of("codes"), scales=stack_of("scales"))
+    cut = first.cut_every(first.shape[0], 0)
+    return dataclasses.replace(cut, codes=stack_of("codes"), scales=stack_of("scales"))
+
+
+def _kind_of(matrix: Quantized) -> str:
+    return f"{matrix.format} in blocks of {matrix.block}"
 
 
 def _unlike(name: str, expected: Any, got: Any) -> CheckpointError:
