@@ -18,8 +18,6 @@ from jaxspec.ops.attention.paged_cache import PAGE_SIZE, count_pages
 _WORTH_SHARING = 32
 # Admission looks past this many requests that wait for another's prompt to be read.
 _MOST_DEFERRED = 256
-# Pages are found for this many further tokens, since a visit ends when a sequence runs out.
-_AHEAD = 128
 
 
 class Rules(NamedTuple):
@@ -148,10 +146,11 @@ class Scheduler:
         return True
 
     def reserve(self) -> list[Seat]:
-        """Finds pages for each sequence's next tokens. Gives the seats preempted."""
-        preempted = []
+        """Finds pages for a page's worth of further tokens each. Gives the seats preempted."""
+        # A visit ends when a sequence runs out, so each gets another page while there are plenty.
+        preempted, extra = [], PAGE_SIZE * self.pages.has_room(4 * len(self.running))
         for request, seat in list(self.running.items()):
-            if (count := self._pages_for(request, seat.length) - len(seat.pages)) <= 0:
+            if (count := self._pages_for(request, seat.length + extra) - len(seat.pages)) <= 0:
                 continue
             while request in self.running and not self.pages.has_room(count):
                 preempted.append(self._vacate(next(reversed(self.running))))
@@ -215,7 +214,7 @@ class Scheduler:
 
     def _pages_for(self, request: Request, length: int) -> int:
         last = min(request.max_length, self.rules.capacity) - 1
-        return count_pages(min(length + _AHEAD, last) + self.rules.lookahead)
+        return count_pages(min(length + PAGE_SIZE, last) + self.rules.lookahead)
 
 
 def _gains(common: int, text: Text, start: int) -> bool:

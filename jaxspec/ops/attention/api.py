@@ -64,10 +64,12 @@ def paged_attention(
         PagedAttention", 2023. Dao, "FlashAttention-2", 2023.
     """
     q = checks.operand("q", q, ("T", "H", "D"))
-    if not (isinstance(keys, Fp8Pages) and isinstance(values, Fp8Pages)):  # a model's own
+    if not (isinstance(keys, Fp8Pages) or isinstance(values, Fp8Pages)):  # a model's own
         shape = "pages", "P", "kv_heads", q.shape[2]
         keys = checks.operand("keys", keys, shape, (q.dtype.name,))
         values = checks.operand("values", values, keys.shape, (q.dtype.name,))
+    elif not (isinstance(keys, Fp8Pages) and isinstance(values, Fp8Pages)):
+        raise TypeError("keys and values must both be from an FP8 cache, or neither")
     if q.shape[1] % keys.shape[2]:
         raise ValueError(f"q must have a multiple of {keys.shape[2]} heads; got {q.shape[1]}")
     if not len(page_table := checks.integers("page_table", page_table, ("N",))):

@@ -78,8 +78,8 @@ class Attention(NamedTuple):
                 options: dict[str, Any] = {"backend": backend, "architecture": architecture}
                 rest = shared.spans, scale, shared.ends.shape[1]
                 sums = cascade.attend_spans(q, keys, values, tables, *rest, **options)
-                tails = jax.vmap(functools.partial(paged.attend, **options), (*axes, 0))
-                return tails(*arguments, cascade.Prefix(shared.ends, sums))
+                tail: Any = functools.partial(paged.attend, **options)
+                return jax.vmap(tail, (*axes, 0))(*arguments, cascade.Prefix(shared.ends, sums))
 
             return self._either(apart(xla.attend), together, *arguments), True
 
