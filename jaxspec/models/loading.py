@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,7 @@ def load(
     dtype: DTypeLike | None = None,
     quantize: WeightFormat | None = None,
     activations: bool = False,
+    kv_dtype: Literal["fp8"] | None = None,
     fp8: bool | DTypeLike = True,
     mesh: Mesh | None = None,
     revision: str | None = None,
@@ -64,8 +65,9 @@ def load(
             types are slow, and elsewhere the checkpoint's own.
         quantize: "fp8" or "int4": does what `models.quantize` does, to each tensor as it is read.
         activations: As for `models.quantize`. It also serves a checkpoint's own FP8 weights.
-        fp8: The format of FP8 weights, and of the caches of a model with an indexer: the
-            device's, or the one named. False leaves the caches and the indexer unquantised.
+        kv_dtype: "fp8" keeps the keys and values of dense attention in FP8.
+        fp8: The format of FP8 weights and caches: the device's, or the one named. False leaves
+            a model with an indexer its caches and its indexer unquantised.
         mesh: Splits the model along the axis "model", and copies it along "batch". Each device
             reads its own part. With several hosts, every process must make the same call.
         revision: A branch, tag or commit on the Hub.
@@ -79,10 +81,15 @@ def load(
         checks.option("dtype", jnp.dtype(dtype).name, checks.FLOAT_NAMES)
     formats.check_choice(fp8)
     checks.option("implementation", implementation, (None, *get_args(Implementation)))
+    checks.option("kv_dtype", kv_dtype, (None, "fp8"))
     narrowing = Narrowing(quantize, activations, fp8=fp8)
     checkpoint = Checkpoint.of(source, revision)
     mesh = None if mesh is None else meshes.automatic(mesh)
     config = load_config(checkpoint)
+    if kv_dtype is not None:
+        if not isinstance(config, LlamaConfig):
+            raise ValueError("kv_dtype is for dense attention; this model's caches follow fp8=")
+        config = dataclasses.replace(config, kv_dtype=formats.chosen(fp8).name)
     if dtype is None and jax.default_backend() == "cpu":
         dtype = jnp.float32
     described = functools.cache(

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxspec import ModelDrafter, TopKTree, generate, models, paged_attention
+from jaxspec import ModelDrafter, TopKTree, fp8, generate, models, paged_attention
 from jaxspec.ops.attention.kv_cache import KVCache
 from jaxspec.utils.devices import bytes_of
+from tests.checkpoints import FIXTURES
 from tests.ops.attention.test_paged import TREE, expected
 
 FORMATS = pytest.mark.parametrize("stored", ["float8_e4m3fn", "float8_e4m3fnuz"])
@@ -89,3 +90,29 @@ def test_it_has_no_gradient_and_no_other_formats():
         jax.eval_shape(jax.grad(lambda model: model(np.arange(3)).sum()), llama("fp8"))
     with pytest.raises(ValueError, match="kv_dtype"):
         llama("int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
+def test_a_checkpoint_loads_with_that_cache(name):
+    narrow, plain = (models.load(FIXTURES / name, kv_dtype=each) for each in ("fp8", None))
+    assert bytes_of(narrow.init_cache(128)) < bytes_of(plain.init_cache(128))
+    found, wanted = (model(np.arange(9)) for model in (narrow, plain))
+    assert 0 < np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
+    with pytest.raises(ValueError, match="kv_dtype is for dense attention"):
+        models.load(FIXTURES / "glm_moe_dsa", kv_dtype="fp8")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 5, 300])
+def test_real_sizes_agree_with_xla(count):
+    q, k, v = jax.random.normal(jax.random.key(0), (3, 3000, 8, 128), jnp.bfloat16)
+    empty = KVCache.empty(3000, 2, 128, q.dtype, fp8.resolve().dtype)
+    empty, turns = dataclasses.replace(empty, table=jnp.arange(47)), (jnp.ones((3000, 64)),) * 2
+
+    def attend(name):
+        cache, _ = empty.append(jnp.arange(3000), q, k[:, :2], v[:, :2], turns, name)
+        arguments = q[:count], cache.keys, cache.values, cache.table, 2600
+        return paged_attention(*arguments, scale=0.05, implementation=name).astype("f4")
+
+    np.testing.assert_allclose(attend("triton"), attend("xla"), atol=3e-3)
