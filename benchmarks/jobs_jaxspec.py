@@ -15,7 +15,9 @@ from jaxspec import models
 
 def build(name: str) -> models.Llama:
     sizes = MODELS[name]._asdict() | {"head_dim": MODELS[name].hidden_size // TARGET.num_heads}
-    return random_model(dataclasses.replace(TARGET, **sizes))
+    is_fp8 = (narrow := sizes.pop("narrow")) == "fp8"
+    model = random_model(dataclasses.replace(TARGET, **sizes, kv_dtype="fp8" if is_fp8 else None))
+    return models.quantize(model, narrow, activations=is_fp8) if narrow else model
 
 
 def warm_up(target: models.Llama, job: Job) -> float:
@@ -41,8 +43,9 @@ def measure(target: models.Llama, name: str, job: Job) -> None:
     results = jaxspec.generate(key, target, None, prompts, **options)
     figures = {"seconds": time.perf_counter() - started, "compiling": compiling}
     results = [each for samples in results for each in samples] if job.n > 1 else results
-    figures |= {"prefill": sum(each.prefill_seconds for each in results)}
-    report(name, job, [len(each.tokens) for each in results], **figures, steps=results[0].seconds)
+    figures["prefill"] = sum(each.prefill_seconds for each in results)
+    figures["decoding"] = results[0].seconds
+    report(name, job, [len(each.tokens) for each in results], **figures)
 
 
 def main() -> None:

@@ -16,7 +16,9 @@ def start(name: str, folder: str, options: dict[str, Any]) -> Any:
     import transformers
     import vllm
 
-    layers, hidden, intermediate, is_tied = MODELS[name]
+    layers, hidden, intermediate, is_tied, narrow = MODELS[name]
+    if narrow:
+        options = {"quantization": narrow, "kv_cache_dtype": narrow} | options
     config = transformers.LlamaConfig(
         vocab_size=VOCAB,
         hidden_size=hidden,
@@ -49,6 +51,8 @@ def run(llm: Any, job: Job, seed: int) -> tuple[list[int], float]:
 
 def main() -> None:
     model, only, options = sys.argv[1:]
+    if MODELS[model].narrow == "int4":  # vLLM has no way to round random weights to it
+        return
     with tempfile.TemporaryDirectory() as folder:
         llm = start(model, folder, json.loads(options))
         for seed, logprobs in enumerate((False, True)):  # it compiles some kernels on first use

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,17 @@ VOCAB = 128_256
 
 
 class Sizes(NamedTuple):
-    """Of a Llama with 32 query heads and 8 key heads."""
+    """Of a Llama with 32 query heads and 8 key heads. "fp8" rounds activations and caches too."""
 
     num_layers: int
     hidden_size: int
     intermediate_size: int
     tied_embeddings: bool
+    narrow: Literal["fp8", "int4"] | None = None
 
 
 MODELS = {"8B": Sizes(32, 4096, 14_336, False), "1B": Sizes(16, 2048, 8192, True)}
+MODELS |= {"FP8": MODELS["8B"]._replace(narrow="fp8"), "int4": MODELS["8B"]._replace(narrow="int4")}
 
 
 class Job(NamedTuple):
@@ -65,7 +67,20 @@ JOBS = {
     "long": alike(32, 12_000, 512),
     "1 x 30,000": alike(1, 30_000, 128),
     "32 x 4,000": alike(32, 4000, 128),
-    "rollouts, 1B": _ROLLOUTS._replace(model="1B"),
+    # Nothing was tuned to these three.
+    "chat": between(2, 96, range(200, 3001), range(50, 401), common=300),
+    "few": between(3, 12, range(500, 9001), range(100, 601)),
+    "many": between(4, 700, range(20, 401), range(10, 201)),
+}
+JOBS |= {
+    f"{name}, {model}": JOBS[name]._replace(model=model)
+    for name, model in (
+        ("rollouts", "1B"),
+        ("32 x 4,000", "FP8"),
+        ("rollouts", "FP8"),
+        ("groups", "FP8"),
+        ("1 x 256", "int4"),
+    )
 }
 
 

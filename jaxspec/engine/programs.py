@@ -37,6 +37,8 @@ MOST_STEPS = 128
 # On a GPU, XLA would join the weights of q, k and v anew in every call, to multiply them by a
 # kernel that is slower than cuBLAS and takes seconds to tune.
 COMPILER_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_gpu_enable_triton_gemm": False}
+# Tuning cuBLAS finds nothing faster than its own choices, and needs memory that the pools have.
+COMPILER_OPTIONS["xla_gpu_autotune_level"] = 0
 # Independent launches overlap, which is a gain only where many are too small to fill the GPU.
 CONCURRENT_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 

@@ -1,4 +1,4 @@
-"""Multiplies rows by weights: a few as fast as memory gives them, and many by quantised ones."""
+"""Multiplies rows by weights: a few as fast as memory gives them, and many in FP8."""
 
 import functools
 import math
@@ -24,11 +24,13 @@ _CORES = 128  # about as many as the large chips have
 
 
 def most_rows(architecture: str | None, weights: Sequence[Matrix], gated: bool) -> float:
-    """With more, XLA's product is used. It would first write out a quantised weight's values."""
+    """With more, XLA's product is faster, even though it first widens a quantised weight."""
     if any(map(is_fp4, weights)):  # which checkpoints have only for experts
         return 0
+    if activation_format(weights[0]) is not None and not is_before_ampere(architecture):
+        return math.inf
     if any(map(is_quantized, weights)):
-        return 256 if is_before_ampere(architecture) else math.inf
+        return 256
     # cuBLAS is faster for one weight, but takes a launch for each.
     return 32 if len(weights) == 1 else 128 if gated else 256
 
@@ -49,12 +51,14 @@ def choose_tiles(
     if memory < 2**17:
         return Tiles(32, 128, 2, 2)
     if architecture == "sm_90":
-        if is_alike and num_rows > (32 if has_int4 or has_fp8_rows else 256):
+        if is_alike and num_rows > 32 and (has_int4 or has_fp8_rows):
             return _large_tiles(num_rows, num_outputs, weights, gated)
         if has_fp8_rows:
             return Tiles(64, 256, 4, 3 if gated else 5)
+        if has_int4 and num_rows == 1:
+            return Tiles(16, 256, 4, 4, splits=4, fewest_rows=1)
     if has_int4 and num_rows <= 8:
-        return Tiles(32, 128, 8, 3, splits=8, fewest_rows=8)
+        return Tiles(16, 128, 4, 5, splits=4, fewest_rows=8)
     if num_rows <= 32 and all(map(is_quantized, weights)):
         return Tiles(32, 128, 4, 3, splits=4)
     if num_rows > 64 and not any(map(is_quantized, weights)):
@@ -68,6 +72,8 @@ def choose_tiles(
 def _large_tiles(num_rows: int, num_outputs: int, weights: list[Matrix], gated: bool) -> Tiles:
     """The largest whose sums fit in Hopper's registers, and of which every core gets one."""
     has_fp8_rows = activation_format(weights[0]) is not None
+    if has_fp8_rows and not gated and num_rows <= 256 and num_outputs <= 4096:
+        return Tiles(64, 256, 4, 4, rows=128 if num_rows > 128 else 64)
     # Products in FP8 that are scaled block by block need an accumulator more.
     num_sums = (1 + gated) * (1 + (has_fp8_rows and not all(map(has_row_scales, weights))))
     for outputs, rows in (128, 256), (128, 128), (128, 64), (64, 64):

@@ -187,10 +187,24 @@ def test_only_the_weight_that_asks_gets_rounded_rows_and_they_have_no_gradient()
 @pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 def test_prefill_goes_through_the_kernel_in_bands(implementation, monkeypatch):
     monkeypatch.setattr(linear, "_BAND", 200)  # so that the last band has a tile to spare
+    (weight, values), (x, rounded) = (
+        random_weight((130, 512), FN, (1, 512)),
+        rows_to_round(610, 512, FN),
+    )
+    weight = dataclasses.replace(weight, activations=True)
+    run = jax.jit(lambda x: project(x, [weight], implementation=implementation)[0])
+    with on("sm_90"):
+        assert "bf16[130,512]" not in str(jax.make_jaxpr(run)(x))
+        assert_near(np.asarray(run(x)), rounded @ values.T)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["triton"], indirect=True)
+@pytest.mark.parametrize("count", [1, 150])
+def test_a_gate_in_four_bits(implementation, count):
     pairs = [random_weight((130, 512), INT4, (1, side)) for side in (128, 64)]
-    (weights, values), x = zip(*pairs, strict=True), rows(310, 512) / BF16(16)
+    (weights, values), x = zip(*pairs, strict=True), rows(count, 512) / BF16(16)
     gate, up = (x.astype("f4") @ each.T for each in values)
     run = jax.jit(lambda x: project(x, weights, gated=True, implementation=implementation)[0])
     with on("sm_90"):
-        assert "bf16[130,512]" not in str(jax.make_jaxpr(run)(x))
         assert_rounds(run(x), gate / (1 + np.exp(-gate)) * up)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from jaxspec.core.fp8_pages import Pool
+from jaxspec.core.fp8_pages import Fp8Pages, Pool
 from jaxspec.core.intrinsics import Ref, iota, load, store
 from jaxspec.core.online_softmax import LOG2_E, NO_MAX, Accumulator
 from jaxspec.core.sharing import Runs
@@ -103,7 +103,8 @@ def attend_runs(
     (num_tokens, num_heads, width), kv_heads = q.shape, keys.shape[2]
     num_rows = num_tokens * num_heads // kv_heads
     tiles = configs.tiles(architecture, num_rows, width, q.dtype.itemsize)
-    if tiles.rows == 256:  # eight warps would spill registers
+    # Sixteen warps spill fewer registers than eight, unless they must widen FP8.
+    if tiles.rows == 256 and not isinstance(keys, Fp8Pages):
         tiles = tiles._replace(num_warps=16)
     return launch(
         functools.partial(_attend_runs, tiles=tiles),
@@ -159,7 +160,7 @@ def _attend_runs(
     *,
     tiles: configs.Tiles,
 ) -> None:
-    group = q.shape[1] // cache.keys.shape[2]
+    group, head = q.shape[1] // cache.keys.shape[2], pl.program_id(1)
     num_blocks = count_blocks(runs.counts, group, tiles.rows)
     number = jnp.sum(num_blocks, dtype=jnp.int32) - 1 - pl.program_id(0)
 
@@ -168,7 +169,7 @@ def _attend_runs(
         run, within = find_block(num_blocks, number)
         first = load(runs.firsts, run)
         end = first + load(runs.counts, run)
-        block = _Block(first * group + within * tiles.rows, end, pl.program_id(1), group, tiles)
+        block = _Block(first * group + within * tiles.rows, end, head, group, tiles)
         # Queries keep their numbers in the whole call, so the start is moved to match.
         start, length = load(visibility.start, run) - first, load(visibility.length, run)
         own = visibility._replace(start=start, length=length)
