@@ -48,6 +48,7 @@ if __name__ == "__main__":
     # Left alone, the hosts would differ on when to look in, and on how many pages there are.
     options = {"stream": lambda *_: None} if rank else {}
     with mock.patch(
-        "psutil.virtual_memory", return_value=mock.Mock(available=2**33 if rank else 2**18)
+        "psutil.virtual_memory",
+        return_value=mock.Mock(total=2**34, available=2**33 if rank else 2**18),
     ):
         print(json.dumps([texts(folder, mesh, **options), episodes(folder, mesh)]))
