@@ -22,8 +22,6 @@ from jaxspec.pallas.operands import matmul
 from jaxspec.utils.devices import has_paired_fma
 
 _SHORTEST_SUM = 16  # of a matrix instruction, and twice that in FP8
-# Scaling a block's product takes a second accumulator. With more rows, its codes are scaled.
-_MOST_ROWS_SCALED_LATER = 64
 # Four threads share a row of a matrix instruction, so they take four of MXFP4's blocks at once.
 _FP4_RUN = 128
 
@@ -148,8 +146,6 @@ def _add(
         return total + times_tile(wide)
     if side % width == 0:
         scales = _scales(weight, index, lax.div(first, jnp.int32(side)))
-        if not weight.activations and total.shape[-1] > _MOST_ROWS_SCALED_LATER:
-            return total + times_tile(wide * scales)
         return total + times_tile(values if weight.activations else wide) * scales
     scales = _scales(weight, index, _blocks_from(first, width, side))[..., None]
     wide = (wide.reshape(*scales.shape[:-1], -1) * scales).reshape(wide.shape)
