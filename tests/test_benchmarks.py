@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from benchmarks import peers, report, sanitize, training
+from benchmarks import accuracy, peers, report, sanitize, training
 from benchmarks.case import agreement
 from jaxspec.pallas.lowering import Program, launch
 
@@ -91,3 +91,12 @@ def test_gradients_at_32k_tokens_need_under_16_gb_and_grow_linearly():
     half, whole = map(training.scratch_bytes, (2**14, 2**15))
     assert max(whole.values()) < 16e9
     assert [name for name in whole if whole[name] > 2.05 * half[name]] == []
+
+
+def test_accuracy_is_the_divergence_from_the_first_format(monkeypatch):
+    wide, narrow = np.log([0.5, 0.25, 0.25]), np.log([0.125, 0.5, 0.375])
+    monkeypatch.setattr(accuracy, "FORMATS", {"wide": lambda _: wide, "narrow": lambda _: narrow})
+    monkeypatch.setattr(accuracy, "log_probs", lambda row, texts: np.tile(row, (*texts.shape, 1)))
+    first, second = accuracy.rows(None, np.array([[1, 0, 0]]), ["wide", "narrow"])
+    assert first[1:] == pytest.approx((0, 1, 2))
+    assert second[1:] == pytest.approx((np.log(4) / 2 - np.log(3) / 4, 0, 8))

@@ -36,7 +36,8 @@ def quantize[T: nnx.Module](
         format: "fp8", in the device's format with a scale for each output channel; or "int4",
             with a scale and a zero point for each group of inputs.
         activations: With "fp8", round each token's activations too, and multiply in FP8.
-        group_size: With "int4", a multiple of 32. Smaller groups are more accurate, and larger.
+        group_size: With "int4", a multiple of 32. Smaller groups are more accurate, and take
+            more memory.
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be a built-in model or head; got a {type(model).__name__}")
