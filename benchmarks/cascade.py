@@ -38,9 +38,10 @@ def speedup(q: Array, pools: list[Array], prefix: int, group: int) -> float:
     pages[:, :shared] = np.repeat(pages[::group, :shared], group, axis=0)
     tables = pages[:, : shared + OWN // PAGE_SIZE].tolist()
     arguments = q, pools, jnp.asarray(pad_rows(tables, _WIDTH)), jnp.int32(prefix + OWN - 1)
+    forced = cascade_for(tables, lambda _, num_pages: num_pages > 0)  # even where it loses
     apart, once = (
         sum(kernel_times(lambda _, cascade=cascade: attend(*arguments, cascade)).values())
-        for cascade in (None, jax.device_put(cascade_for(tables)))
+        for cascade in (None, jax.device_put(forced))
     )
     return apart / once
 

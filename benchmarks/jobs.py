@@ -7,29 +7,34 @@ import argparse
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
+from collections.abc import Collection
 from typing import Any
 
-from benchmarks.workloads import chosen
+from benchmarks.workloads import MODELS, chosen
 
 Figures = dict[str, dict[str, Any]]  # by job
 
 
-def run(python: list[str], module: str, only: str, options: list[str]) -> Figures:
+def run(command: list[str], names: Collection[str]) -> Figures:
+    """Ends the process and its own once these jobs have reported, since vLLM may never exit."""
     memory = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.94", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
-    environment, figures = os.environ | memory, {}
-    for model in chosen(only):
-        command = *python, "-m", f"benchmarks.{module}", model, only, *options
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
+    options: dict[str, Any] = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=os.environ | memory, **options) as child:
+        try:
+            figures = {}
             for line in child.stdout or ():
                 print(line, end="", file=sys.stderr)
                 if line.startswith('{"job"'):
                     row = json.loads(line)
                     figures[row["job"]] = row
-        if child.returncode:
-            raise subprocess.CalledProcessError(child.returncode, command)
-    return figures
+                if len(figures) == len(names):
+                    return figures
+        finally:
+            os.killpg(child.pid, signal.SIGKILL)
+    raise RuntimeError(f"{shlex.join(command)} ended before it had timed every job")
 
 
 def table(ours: Figures, theirs: Figures) -> str:
@@ -49,9 +54,14 @@ def main() -> None:
     arguments = parser.parse_args()
     if not chosen(only := arguments.only):
         parser.error(f"no job matches {only!r}")
-    ours, theirs = run([sys.executable], "jobs_jaxspec", only, []), {}
-    if arguments.vllm:
-        theirs = run(shlex.split(arguments.vllm), "jobs_vllm", only, [arguments.vllm_options])
+    ours: Figures = {}
+    theirs: Figures = {}
+    for model, jobs in chosen(only).items():
+        ours |= run([sys.executable, "-m", "benchmarks.jobs_jaxspec", model, only], jobs)
+        # vLLM has no way to round random weights to four bits.
+        if arguments.vllm and MODELS[model].narrow != "int4":
+            rest = "-m", "benchmarks.jobs_vllm", model, only, arguments.vllm_options
+            theirs |= run([*shlex.split(arguments.vllm), *rest], jobs)
     print(table(ours, theirs))
 
 

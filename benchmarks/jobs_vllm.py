@@ -51,8 +51,6 @@ def run(llm: Any, job: Job, seed: int) -> tuple[list[int], float]:
 
 def main() -> None:
     model, only, options = sys.argv[1:]
-    if MODELS[model].narrow == "int4":  # vLLM has no way to round random weights to it
-        return
     with tempfile.TemporaryDirectory() as folder:
         llm = start(model, folder, json.loads(options))
         for seed, logprobs in enumerate((False, True)):  # it compiles some kernels on first use

@@ -1,11 +1,12 @@
 import importlib
 import json
 import pickle
+import sys
 
 import numpy as np
 import pytest
 
-from benchmarks import accuracy, peers, report, sanitize, training
+from benchmarks import accuracy, jobs, peers, report, sanitize, training
 from benchmarks.case import agreement
 from jaxspec.pallas.lowering import Program, launch
 
@@ -39,6 +40,15 @@ def test_the_mean_counts_only_headline_shapes_and_needs_a_peer_at_each(tmp_path)
         {"add": 4}
     )
     assert "| add | 1 | 2.0 |  | 16.0 | 8.00 | 50% |  |" in (tmp_path / "kernels.md").read_text()
+
+
+def test_an_engine_that_lingers_is_ended_and_one_that_fails_is_an_error():
+    line = json.dumps({"job": "a", "seconds": 2})
+    code = f"import signal; print('starting'); print({line!r}, flush=True); "
+    figures = jobs.run([sys.executable, "-c", code + "signal.pause()"], ["a"])
+    assert "| a | 2.00 | 3.00 | 1.50 |" in jobs.table(figures, {"a": {"seconds": 3}})
+    with pytest.raises(RuntimeError, match="before it had timed every job"):
+        jobs.run([sys.executable, "-c", code], ["a", "b"])
 
 
 def test_the_sanitizer_records_a_programs_first_launch(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """Finds the pages that running sequences have in common, for cascade attention."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ from jaxspec.core.sharing import Cascade, Spans
 from jaxspec.engine.request import Request
 from jaxspec.ops.attention.paged_cache import PAGE_SIZE
 
-# Fewer pages than this are read again sooner than their sums are stored and merged.
-_FEWEST_PAGES = 2
+# On an H100, less than this is read again sooner than its sums are stored and merged.
+_FEWEST_PAGES, _FEWEST_SAVED = 4, 24
 # Spans are cut so that there are about this many blocks of this many sequences, to fill a GPU.
 _BLOCKS, _BLOCK = 32, 16
 
@@ -25,18 +25,25 @@ class _Node(NamedTuple):
     high: int
 
 
+def _pays(num_sequences: int, num_pages: int) -> bool:
+    return num_pages >= _FEWEST_PAGES and num_pages * (num_sequences - 1) >= _FEWEST_SAVED
+
+
 def could_share(requests: Sequence[Request]) -> bool:
-    size = _FEWEST_PAGES * PAGE_SIZE
-    starts = [request.prompt[:size].tobytes() for request in requests if len(request.prompt) > size]
-    return len(set(starts)) < len(starts)
+    """Whether some prompts start alike, and are enough or long enough for a cascade."""
+    groups: dict[bytes, list[int]] = {}
+    for request in requests:
+        start = request.prompt[: _FEWEST_PAGES * PAGE_SIZE].tobytes()
+        groups.setdefault(start, []).append(len(request.prompt) // PAGE_SIZE)
+    return any(_pays(len(sizes), max(sizes)) for sizes in groups.values())
 
 
-def cascade_for(tables: Sequence[list[int]]) -> Cascade:
+def cascade_for(tables: Sequence[list[int]], pays: Callable[[int, int], bool] = _pays) -> Cascade:
     """From each row's pages. Its shapes depend on the number of rows alone."""
     order = sorted(range(len(tables)), key=tables.__getitem__)
-    nodes = _nodes([tables[row] for row in order])
+    nodes = _nodes([tables[row] for row in order], pays)
     work = sum(-(-node.size // _BLOCK) * (node.high - node.low) for node in nodes)
-    piece, num_parts = max(work / _BLOCKS, 2 * _FEWEST_PAGES), 8 if len(tables) > 64 else 32
+    piece, num_parts = max(work / _BLOCKS, _FEWEST_PAGES), 8 if len(tables) > 64 else 32
     ends, used = np.zeros((len(tables), num_parts), np.int32), np.zeros(len(tables), int)
     spans, num_spans = np.zeros((5, max(len(tables), 2 * _BLOCKS)), np.int32), 0
     for first, size, low, high in nodes:
@@ -54,14 +61,15 @@ def cascade_for(tables: Sequence[list[int]]) -> Cascade:
     return Cascade(Spans(np.array(order, np.int32), *spans[:, longest_first]), ends)
 
 
-def _nodes(tables: Sequence[list[int]]) -> list[_Node]:
+def _nodes(tables: Sequence[list[int]], pays: Callable[[int, int], bool]) -> list[_Node]:
     """The branches of a tree of sorted tables that are worth sharing, parents first."""
     commons = np.array([_common(*pair) for pair in itertools.pairwise(tables)], int)
     nodes, pending = [], [(0, len(tables), 0)]
     for first, end, low in pending:
-        if not len(within := commons[first : end - 1]) or within.max() - low < _FEWEST_PAGES:
+        within = commons[first : end - 1]
+        if not len(within) or not pays(end - first, int(within.max()) - low):
             continue
-        if is_worth := (high := int(within.min())) - low >= _FEWEST_PAGES:
+        if is_worth := pays(end - first, (high := int(within.min())) - low):
             nodes.append(_Node(first, end - first, low, high))
         cuts = [first, *(first + 1 + np.flatnonzero(within == high)).tolist(), end]
         pending += [(*pair, high if is_worth else low) for pair in itertools.pairwise(cuts)]

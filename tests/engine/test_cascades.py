@@ -1,5 +1,7 @@
 """Shared pages are read once, and the results are those of reading them for each sequence."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxspec import ModelDrafter, TopKTree, generate, models
-from jaxspec.engine import batch
+from jaxspec.engine import batch, cascades
 from jaxspec.engine.cascades import cascade_for
 from tests.support import slow
 
@@ -49,6 +51,16 @@ def test_groups_after_one_system_prompt_read_every_shared_page_once():
     assert np.sum(spans.highs - spans.lows) == 64 * (30 + 32 * 20)
 
 
+@pytest.mark.parametrize(
+    ("size", "num_pages", "pays"), [(64, 3, False), (2, 8, False), (4, 8, True), (1, 99, False)]
+)
+def test_only_what_is_worth_it_is_shared(size, num_pages, pays):
+    tables = [[*range(num_pages), -1 - row] for row in range(size)]
+    assert cascade_for(tables).ends.any() == pays
+    request = types.SimpleNamespace(prompt=np.zeros(64 * num_pages + 9, np.int32))
+    assert cascades.could_share([request] * size) == pays
+
+
 @pytest.mark.parametrize("kind", ["chain", slow("tree"), slow("window"), slow("preempted")])
 def test_log_probabilities_equal_teacher_forcings(kind, monkeypatch):
     config, rngs = models.LlamaConfig(6, 8, 8, 1, 2, 1, 8), nnx.Rngs(0)
@@ -67,6 +79,8 @@ def test_log_probabilities_equal_teacher_forcings(kind, monkeypatch):
         shared.append((cascade := cascade_for(tables)).ends.max())
         return cascade
 
+    monkeypatch.setattr(cascades, "_FEWEST_PAGES", 2)
+    monkeypatch.setattr(cascades, "_FEWEST_SAVED", 2)
     monkeypatch.setattr(batch, "cascade_for", spy)
     prompts, budgets = [text, [*text[:140], 0, 0, 0, 0]], [200 if options else 12, 3]
     options |= {"max_new_tokens": budgets, "n": 2, "logprobs": True, "batch_size": 4}
@@ -77,3 +91,21 @@ def test_log_probabilities_equal_teacher_forcings(kind, monkeypatch):
             logits = target(np.array(prompt + sample.tokens))[len(prompt) - 1 : -1]
             wanted = jax.nn.log_softmax(logits)[np.arange(len(logits)), np.array(sample.tokens)]
             np.testing.assert_allclose(sample.logprobs, wanted, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_member_that_turns_nan_leaves_its_group_alone(monkeypatch):
+    monkeypatch.setattr(cascades, "_FEWEST_SAVED", 4)
+    target = models.Llama(models.LlamaConfig(6, 8, 8, 1, 2, 1, 8), rngs=nnx.Rngs(0))
+    table = target.embed_tokens.embedding
+    table[...] = table[...].at[5].set(np.nan)
+    prompts = [[1, 2, 3] * 90 + [last] for last in (5, 0, 1)]
+    options = {"max_new_tokens": 4, "stop_tokens": [5], "logprobs": True}
+    with pytest.warns(RuntimeWarning, match=r"sequences \[0\] ended early"):
+        shared, apart = (
+            generate(KEY, target, None, prompts, implementation=name, **options)
+            for name in ("interpret", "xla")
+        )
+    for found, wanted in zip(shared[1:], apart[1:], strict=True):
+        assert found.tokens == wanted.tokens
+        np.testing.assert_allclose(found.logprobs, wanted.logprobs, atol=1e-5)

@@ -164,7 +164,7 @@ def test_a_cascade_gives_what_each_sequence_gives_alone(implementation, count, o
     q, keys, values, _ = inputs(7 * count, (3, 1), page=64, pages=20)
     q, padded = q.reshape(7, count, 3, 16), pad_rows(tables, 12)
     q[5], values[18] = np.nan, np.nan
-    cascade = cascade_for(tables)
+    cascade = cascade_for(tables, lambda _, num_pages: num_pages > 1)
     assert (cascade.ends.max(axis=1) // 64).tolist() == [9, 11, 4, 11, 0, 4, 2]
 
     def one(q, table, start, sharing):
