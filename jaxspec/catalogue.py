@@ -189,7 +189,7 @@ def _append(is_fp8: bool, key: Array, **options: Any) -> Any:
     cache, q = cache.append(places, q, q[:, :8], q[:, 8:16], turns, **options)
     if not is_fp8:
         return q
-    return paged_attention(q, cache.keys, cache.values, places, 200, scale=1, **options)
+    return paged_attention(q[:1], cache.keys, cache.values, places, 200, scale=1, **options)
 
 
 def _grouped_matmul(stored: str, num_rows: int, key: Array, **options: Any) -> Any:

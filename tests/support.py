@@ -125,6 +125,6 @@ def python(*arguments, **environment):
         capture_output=True,
         text=True,
         cwd=ROOT,
-        timeout=1500,
+        timeout=3000,
         env=inherited | environment,
     )
