@@ -161,7 +161,7 @@ def test_jax_triton_lowers_every_operation_under_jit_and_vmap(platform, mark):
             "sparse_attention": 2,
             "paged_attention": 2,
             "KV cache": 1,
-            "linear": 1,
+            "linear": 2,
             "hyper-connections": 2,
             "compressor": 3,
             "gated delta rule": 1,
