@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
@@ -245,7 +245,7 @@ class Runner:
         """Where a pool lies: where the programs will leave it, or they would compile twice."""
         if (mesh := self.plan.mesh) is None:
             is_committed = any(weight.committed for weight in self.weights)
-            return SingleDeviceSharding(self.device) if is_committed else None
+            return jax.device_put(0, self.device).sharding if is_committed else None
         heads = meshes.MODEL if self._splits_heads(page) else None
         return NamedSharding(mesh, P(meshes.BATCH, None, heads) if heads else P(meshes.BATCH))
 
