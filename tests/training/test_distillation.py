@@ -31,6 +31,12 @@ def corpus(target):
     return training.record(KEY, target, PROMPTS, (0, 1), length=24, batch_size=32)
 
 
+@pytest.fixture(scope="module")
+def more_texts(target):
+    """With fewer, what a head gains on other prompts depends on its first weights."""
+    return training.record(KEY, target, PROMPTS * 8, (0, 1), length=24, batch_size=32)
+
+
 def test_the_corpus_holds_the_targets_own_states(target, corpus):
     text = jax.numpy.asarray(corpus.tokens[44])
     assert (text[:3].tolist(), corpus.generated[44].tolist()) == (
@@ -48,11 +54,11 @@ def test_the_corpus_holds_the_targets_own_states(target, corpus):
 
 @pytest.mark.parametrize("kind", training.KINDS)
 @pytest.mark.slow
-def test_training_raises_acceptance_on_other_prompts(target, corpus, kind):
-    untrained = training.new_head(KEY, kind, target, corpus)
-    trained = training.distil(KEY, untrained, target, corpus, steps=300)
+def test_training_raises_acceptance_on_other_prompts(target, more_texts, kind):
+    untrained = training.new_head(KEY, kind, target, more_texts)
+    trained = training.distil(KEY, untrained, target, more_texts, steps=300)
     assert accepted_length(target, trained) > accepted_length(target, untrained) + 0.4
-    unmoved = training.distil(KEY, trained, target, corpus, steps=3, learning_rate=0.0)
+    unmoved = training.distil(KEY, trained, target, more_texts, steps=3, learning_rate=0.0)
     chex.assert_trees_all_equal(unmoved, trained)
 
 
@@ -64,17 +70,17 @@ def test_the_size_of_a_channel_does_not_matter(target, corpus):
         training.distil(KEY, training.new_head(KEY, "eagle3", target, each), target, each, steps=20)
         for each in (corpus, corpus._replace(states=corpus.states | scaled))
     )
-    rescaled = wide.fc.weight[...] * np.tile(sizes, (1, 3))
+    rescaled = wide.fc.weight[...] * np.tile(sizes, (1, len(wide.taps)))
     np.testing.assert_allclose(rescaled, plain.fc.weight[...], atol=1e-3)
 
 
 @pytest.mark.slow
-def test_a_head_is_tuned_with_its_own_embedding_and_output_layer(target, corpus, tmp_path):
-    config = training.new_head(KEY, "eagle3", target, corpus).config
+def test_a_head_is_tuned_with_its_own_embedding_and_output_layer(target, more_texts, tmp_path):
+    config = training.new_head(KEY, "eagle3", target, more_texts).config
     config = dataclasses.replace(config, own_embedding=True, fc_norm=True)
     models.save_head(models.Eagle3(config, rngs=nnx.Rngs(1)), tmp_path)
     head = models.load_head(tmp_path, target)
-    tuned = training.distil(KEY, head, target, corpus)
+    tuned = training.distil(KEY, head, target, more_texts)
     assert accepted_length(target, tuned) > accepted_length(target, head) + 0.4
     chex.assert_trees_all_equal(tuned.embeddings(target), head.embeddings(target))
 
