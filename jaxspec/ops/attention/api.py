@@ -77,8 +77,10 @@ def paged_attention(
     if isinstance(sharing, Runs) and (len(q) > 1 or mask is not None):
         raise ValueError(f"runs need one token a row and no mask; got {len(q)} tokens")
     capacity = len(page_table) * keys.shape[1]
-    if checks.is_traced(scale) or np.any(np.asarray(scale) < 0):  # the kernel needs it positive
-        sign = jnp.where(checks.operand("scale", jnp.asarray(scale, jnp.float32), ()) < 0, -1, 1)
+    may_be_negative = checks.is_traced(scale) or np.any(np.asarray(scale) < 0)
+    scale = checks.operand("scale", jnp.asarray(scale, jnp.float32), ())
+    if may_be_negative:  # the kernel needs it positive
+        sign = jnp.where(scale < 0, -1, 1)
         q, scale = q * sign.astype(q.dtype), scale * sign
     return _paged_attention(
         sharing,
@@ -87,7 +89,7 @@ def paged_attention(
         values,
         page_table,
         _visibility(len(q), capacity, start, mask, window, length),
-        checks.operand("scale", jnp.asarray(scale, jnp.float32), ()),
+        scale,
         architecture=devices.architecture_of(devices.default_device()),
         implementation=implementation,
     )

@@ -53,16 +53,13 @@ class KVCache(PagedCache):
         stored: DTypeLike | None = None,
     ) -> "KVCache":
         """`stored` is an FP8 format to keep them in."""
-        count = max(count_pages(capacity), 1)
+        shape = max(count_pages(capacity), 1), PAGE_SIZE, kv_heads, width
 
         def pool() -> Pool:
             if stored is None:
-                return jnp.zeros((count, PAGE_SIZE, kv_heads, width), dtype)
-            codes, fmt = (
-                jnp.zeros((count, PAGE_SIZE, kv_heads, width), "u1"),
-                fp8.resolve(dtype=stored),
-            )
-            scales = jnp.zeros((count, 1, kv_heads, PAGE_SIZE), jnp.float32)
+                return jnp.zeros(shape, dtype)
+            codes, fmt = jnp.zeros(shape, jnp.uint8), fp8.resolve(dtype=stored)
+            scales = jnp.zeros((len(codes), 1, kv_heads, PAGE_SIZE), jnp.float32)
             return Fp8Pages(codes, scales, fmt.dtype, jnp.dtype(dtype), fmt.native)
 
         return cls(pool(), pool(), None, capacity)

@@ -70,9 +70,8 @@ def _one_at_a_time(pools: tuple[Pool, Pool], own: tuple[Any, ...]) -> Array:
 @_one_at_a_time.def_vmap
 def _(size: int, mapped: list[Any], pools: Any, own: Any) -> tuple[Array, bool]:
     q, table, *rest = with_batch_axis(size, mapped[1], own)
-    if any(
-        jax.tree.leaves(mapped[0])
-    ):  # as one pool, since slicing out a sequence's own would copy it
+    # As one pool, since slicing out a sequence's own would copy it.
+    if any(jax.tree.leaves(mapped[0])):
         pools = with_batch_axis(size, mapped[0], pools)
         count = pools[0].shape[1]
         firsts = count * jnp.arange(size, dtype=jnp.int32)[:, None]
