@@ -20,6 +20,7 @@ class Fp8Pages:
     Attributes:
         codes: Bytes, [pages, P, kv_heads, D].
         scales: [pages, 1, kv_heads, P]: a head's lie together, on the same axis as its codes.
+        bound: The largest code that is written.
         is_native: Whether the chip converts the format itself.
     """
 
@@ -27,6 +28,7 @@ class Fp8Pages:
     scales: Any
     format: np.dtype = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    bound: float = dataclasses.field(metadata={"static": True})
     is_native: bool = dataclasses.field(metadata={"static": True})
 
     @property

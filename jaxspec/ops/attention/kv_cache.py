@@ -60,7 +60,7 @@ class KVCache(PagedCache):
                 return jnp.zeros(shape, dtype)
             codes, fmt = jnp.zeros(shape, jnp.uint8), fp8.resolve(dtype=stored)
             scales = jnp.zeros((len(codes), 1, kv_heads, PAGE_SIZE), jnp.float32)
-            return Fp8Pages(codes, scales, fmt.dtype, jnp.dtype(dtype), fmt.native)
+            return Fp8Pages(codes, scales, fmt.dtype, jnp.dtype(dtype), fmt.max, fmt.native)
 
         return cls(pool(), pool(), None, capacity)
 

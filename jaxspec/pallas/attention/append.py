@@ -57,9 +57,8 @@ def _append_token(
             halves = tuple(
                 finite_or_nan(each.astype(x.dtype).astype(jnp.float32)) for each in halves
             )
-            bound = float(jnp.finfo(x.format).max)
             peaks = jnp.maximum(*(jnp.where(each == each, jnp.abs(each), 0) for each in halves))
-            scales = scale_groups(jnp.where(pairs < half, peaks, 0), bound, True)[1][:, None]
+            scales = scale_groups(jnp.where(pairs < half, peaks, 0), x.bound, True)[1][:, None]
             store(x.scales, row[0], 0, heads, row[1], value=scales)
             x, halves = (
                 x.codes,

@@ -18,7 +18,7 @@ TABLE = np.array([2, 0, 1], np.int32)
 def rounded(x, stored):
     """By ml_dtypes' own cast."""
     peaks = np.abs(x.astype("f8")).max(axis=-1, keepdims=True)
-    scales = 2 ** np.ceil(np.log2(peaks / float(jnp.finfo(stored).max)))
+    scales = 2 ** np.ceil(np.log2(peaks / fp8.resolve(dtype=stored).max))
     return (x.astype("f8") / scales).astype(jnp.dtype(stored)).astype("f8") * scales
 
 
@@ -45,6 +45,14 @@ def test_each_token_and_head_is_rounded_on_its_own(implementation, stored):
     for each in cache, cache.write(places, *cache.read(places)):  # a move rounds nothing again
         for found, given in zip(each.read(places), written, strict=True):
             np.testing.assert_array_equal(np.asarray(found, "f8"), rounded(given, stored))
+
+
+def test_fnuz_codes_stop_at_224_as_everywhere_else(implementation):
+    def spoil(keys, values):
+        keys[:, :, 0] = 232
+
+    cache, *_ = filled("float8_e4m3fnuz", implementation, count=2, spoil=spoil)
+    np.testing.assert_array_equal(cache.keys.scales[TABLE[0], 0, :, :2], 2)
 
 
 @pytest.mark.parametrize(("count", "options"), [(1, {}), (5, {"mask": TREE})], ids=["one", "tree"])
